@@ -1,0 +1,31 @@
+"""`double-agent COMMAND`: hands the arguments to that command's own module, which is imported only then."""
+
+import argparse
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+COMMANDS = {
+    "solve": ("solution", "turn a split into a submission"),
+    "evaluate": ("scoring", "score a submission as the official grader would"),
+    "download": ("download", "fetch the two models, or an official split"),
+    "split": ("split", "make a split from a folder of photos"),
+    "bench": ("bench", "run methods side by side"),
+    "tokens": ("tokens.cli", "find how few patches break a timm model"),
+    "report": ("report", "show a submission on one HTML page"),
+    "notebook": ("notebook", "write the solver as a notebook to hand in"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "double-agent",
+        description="Make two image classifiers disagree.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('double-agent')}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `double-agent COMMAND --help`")
+    args = parser.parse_args(argv)
+    module = import_module(f"double_agent.{COMMANDS[args.command][0]}")
+    return module.main(args.arguments, f"double-agent {args.command}")

@@ -1,0 +1,111 @@
+"""The report's pictures, as data URIs, and the geometry behind them."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+import torchvision.transforms.functional as TF
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from double_agent.solution import axis_matrix, contest_score
+
+NAMES = {"a": "Type A: fools ViT-Tiny", "b": "Type B: fools ResNet-18"}
+COLOURS = {"a": "#c2410c", "b": "#1d4ed8"}
+THUMBNAIL = 280
+
+
+def data_uri(kind: str, data: io.BytesIO) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"
+
+
+def encode(image: Tensor, kind: str = "jpeg") -> str:
+    data = io.BytesIO()
+    TF.to_pil_image((image.clamp(0, 1) * 255).round().byte()).save(data, kind, quality=70)
+    return data_uri(kind, data)
+
+
+def thumbnail(image: Tensor) -> Tensor:
+    scale = min(1, THUMBNAIL / max(image.shape[1:]))
+    return TF.resize(image, [max(1, round(side * scale)) for side in image.shape[1:]], antialias=True)
+
+
+def amplified(delta: Tensor) -> tuple[str, float]:
+    """The perturbation about mid-grey, and the gain that shows it. Zeros have no gain."""
+    small = thumbnail(delta.clamp(-1, 1))
+    peak = float(small.abs().quantile(0.999)) or float(small.abs().max())
+    gain = 0.5 / peak if peak > 1e-12 else 0
+    return encode(0.5 + gain * small), gain
+
+
+def visible_square(height: int, width: int) -> dict[str, float]:
+    """What the crop keeps, in percent of the photo."""
+    rows, cols = (axis_matrix(size, min(height, width))[1] for size in (height, width))
+    down = {"top": rows.start / height, "height": (rows.stop - rows.start) / height}
+    across = {"left": cols.start / width, "width": (cols.stop - cols.start) / width}
+    return {side: round(100 * share, 2) for side, share in (down | across).items()}
+
+
+def token_energy(delta: Tensor) -> Tensor:
+    """14 x 14 shares of the squared norm. A pixel's energy goes to the tokens that it feeds, in proportion."""
+    short, energy = min(delta.shape[1:]), delta.double().square().sum(0)
+    rows, cols = (axis_matrix(size, short)[0].double().unflatten(0, (14, 16)).sum(1) for size in energy.shape)
+    tokens = F.normalize(rows, p=1, dim=0) @ energy @ F.normalize(cols, p=1, dim=0).T
+    return (tokens / energy.sum().clamp_min(1e-300)).float()
+
+
+def heat_map(shares: Tensor) -> str:
+    """One scale for every map, so that they compare: white is a quarter of the energy or more."""
+    colours = colormaps["inferno"]((shares / 0.25).sqrt().numpy())
+    return encode(torch.from_numpy(colours[..., :3]).permute(2, 0, 1), "png")
+
+
+def chart(x_label: str, y_label: str) -> Axes:
+    axes = Figure(figsize=(4.4, 3.2), layout="constrained").subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def finish(axes: Axes) -> str:
+    data = io.BytesIO()
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(frameon=False, fontsize=9)
+    axes.figure.savefig(data, format="png", dpi=150)  # type: ignore[union-attr]
+    return data_uri("png", data)
+
+
+def penalty_factor(mean_norm: float) -> float:
+    return contest_score(2, 1, mean_norm) / 100
+
+
+def penalty_chart(mean_norm: float) -> str:
+    axes, norms = chart("m, the mean norm per value", "PF"), [0, *torch.logspace(-7, -3, 200).tolist()]
+    axes.plot(norms, [penalty_factor(norm) for norm in norms], color="#555")
+    factor = penalty_factor(mean_norm)
+    axes.plot(mean_norm, factor, "o", color="#15803d", clip_on=False, label=f"this submission: {factor:.4f}")
+    axes.set_xscale("symlog", linthresh=1e-7, linscale=0.3)
+    axes.set_xlim(left=0)
+    return finish(axes)
+
+
+def norm_chart(norms: Mapping[str, Sequence[float]]) -> str:
+    axes, top = chart("L2 norm", "photos"), max(map(max, norms.values())) or 1
+    for kind, values in norms.items():
+        axes.hist(values, 20, (0, top), alpha=0.6, color=COLOURS[kind], label=NAMES[kind])
+    axes.locator_params("y", integer=True)
+    return finish(axes)
+
+
+def energy_chart(energies: Mapping[str, Sequence[Tensor]]) -> str:
+    axes = chart("tokens, strongest first", "share of the energy (%)")
+    for kind, maps in energies.items():
+        if curves := [shares.flatten().sort(descending=True).values.cumsum(0) for shares in maps if shares.any()]:
+            axes.plot(range(1, 197), 100 * torch.stack(curves).mean(0).numpy(), color=COLOURS[kind], label=NAMES[kind])
+    axes.set(xscale="log", xlim=(1, 196), ylim=(0, 100))
+    axes.set_xticks([1, 5, 20, 196], ["1", "5", "20", "196"])
+    return finish(axes)

@@ -1,0 +1,200 @@
+"""`double-agent evaluate`: the official score, from the unmodified models and torchvision's own pipeline."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from double_agent.solution import (
+    KINDS,
+    InputError,
+    Photo,
+    add_model_options,
+    contest_score,
+    exit_code,
+    imitate_tf32,
+    load_models,
+    open_image,
+    pick_device,
+    preprocess,
+    read_pixels,
+    read_split,
+)
+from double_agent.submission import Submission
+
+PLAIN = "fp32"
+IMITATIONS = ("tf32_rounded", "tf32_truncated")
+Target = Mapping[str, Any]  # the official API's {"idx", "image_path", "label"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One tensor, in one arithmetic."""
+
+    success: bool
+    norm: float
+    resnet: int  # the predicted classes
+    vit: int
+    reason: str | None  # why it is missing, invalid or failed
+
+
+@dataclass(frozen=True)
+class Marked:
+    """One photo's verdicts, by type."""
+
+    photo: Photo
+    verdicts: dict[str, Verdict]
+
+    def cost(self, kind: str) -> float:
+        _, height, width = self.photo.shape
+        return self.verdicts[kind].norm / (3 * height * width)
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    rows: list[Marked]
+
+    @property
+    def successes(self) -> dict[str, int]:
+        return {kind: sum(row.verdicts[kind].success for row in self.rows) for kind in KINDS}
+
+    @property
+    def mean_norm(self) -> float:
+        return sum(row.cost(kind) for row in self.rows for kind in KINDS) / len(self.rows)
+
+    @property
+    def score(self) -> float:
+        return contest_score(sum(self.successes.values()), len(self.rows), self.mean_norm)
+
+    def as_json(self) -> dict[str, Any]:
+        rows = [
+            {"index": row.photo.idx, "label": row.photo.label} | {k: asdict(v) for k, v in row.verdicts.items()}
+            for row in self.rows
+        ]
+        return {"score": self.score, "successes": self.successes, "mean_norm": self.mean_norm, "photos": rows}
+
+    def __str__(self) -> str:
+        lines = [
+            f"{row.photo.idx}_{kind}.pt: {verdict.reason}"
+            for row in self.rows
+            for kind, verdict in row.verdicts.items()
+            if verdict.reason
+        ]
+        counts = ", ".join(f"type {kind.upper()} {count}/{len(self.rows)}" for kind, count in self.successes.items())
+        return "\n".join(
+            [*lines, f"successes: {counts}", f"mean norm: {self.mean_norm:.4e}", f"score: {self.score:.3f}"]
+        )
+
+
+class Grader:
+    """Batches of one, with torch's default arithmetic: on CUDA that is real TF32, as in the official grader."""
+
+    def __init__(self, models: str | Path | None = None, device: str | None = None, tf32: bool = False) -> None:
+        self.device = pick_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        pair = load_models(models, self.device)
+        self.models = {PLAIN: list(pair)}
+        for name in IMITATIONS if tf32 else ():
+            self.models[name] = [imitate_tf32(model, rounded=name == "tf32_rounded") for model in pair]
+
+    @torch.no_grad()
+    def predict(self, image: Tensor) -> dict[str, list[int]]:
+        """By arithmetic, ResNet-18's class and ViT-Tiny's."""
+        inputs = preprocess(image.to(self.device).clamp(0, 1))[None]
+        return {name: [int(model(inputs).argmax()) for model in pair] for name, pair in self.models.items()}
+
+    def mark(self, photo: Photo, tensors: Iterable[tuple[Tensor, str | None]]) -> dict[str, Marked]:
+        image, marks = read_pixels(photo.path) / 255, {name: Marked(photo, {}) for name in self.models}
+        for kind, (delta, fault) in zip(KINDS, tensors, strict=True):
+            norm = min(float(delta.detach().norm(2)), torch.finfo(torch.float32).max)  # JSON has no infinity
+            for name, (resnet, vit) in self.predict(image + delta.cpu()).items():
+                failures = explain(kind, photo.label, resnet, vit)
+                reasons = [f"{fault}; counts as zeros"] * bool(fault) + [f"failed: {failures}"] * bool(failures)
+                marks[name].verdicts[kind] = Verdict(not failures, norm, resnet, vit, "; ".join(reasons) or None)
+        return marks
+
+    def score(self, photos: Sequence[Photo], path: str | Path) -> dict[str, Scorecard]:
+        """A scorecard by arithmetic. Only one photo's tensors are in memory at a time."""
+        with Submission(path) as submission:
+            for photo in photos:
+                for name in member_names(photo):
+                    submission.refuse_bomb(name, photo.shape)
+            marks = [self.mark(photo, read_pair(submission, photo)) for photo in photos]
+        return {name: Scorecard([mark[name] for mark in marks]) for name in self.models}
+
+
+def explain(kind: str, label: int, resnet: int, vit: int) -> str:
+    """What keeps these predictions from being a success; empty if nothing does."""
+    predictions = [("ResNet-18", resnet), ("ViT-Tiny", vit)]
+    (kept, kept_class), (fooled, fooled_class) = predictions if kind == "a" else predictions[::-1]
+    wrong = [f"{kept} is wrong (class {kept_class}, not {label})"] * (kept_class != label)
+    return " and ".join(wrong + [f"{fooled} is still right"] * (fooled_class == label))
+
+
+def member_names(photo: Photo) -> list[str]:
+    return [f"{photo.idx}_{kind}.pt" for kind in KINDS]
+
+
+def read_pair(submission: Submission, photo: Photo) -> Iterator[tuple[Tensor, str | None]]:
+    return (submission.read(name, photo.shape) for name in member_names(photo))
+
+
+def read_whole_split(folder: Path) -> list[Photo]:
+    photos, faults = read_split(folder)
+    if faults:
+        raise InputError("a split with a faulty photo has no score:\n  " + "\n  ".join(faults))
+    return photos
+
+
+def as_photo(target: Target) -> Photo:
+    path = Path(target["image_path"])
+    with open_image(path) as image:
+        return Photo(target.get("idx", 0), path, target.get("label", 0), (3, image.height, image.width))
+
+
+def build_preds(zip_path: str | Path, targets: Sequence[Target]) -> list[tuple[Tensor, Tensor]]:
+    """The official function: (delta_a, delta_b) for each target, with zeros for what is missing or invalid."""
+    with Submission(zip_path) as submission:
+        return [(a, b) for (a, _), (b, _) in (read_pair(submission, as_photo(target)) for target in targets)]
+
+
+default_grader = cache(Grader)
+
+
+def compute_score(preds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Target], verbose: bool = True) -> float:
+    """The official function: the score from 0 to 1."""
+    pairs = zip(preds, targets, strict=True)
+    card = Scorecard([default_grader().mark(as_photo(t), [(a, None), (b, None)])[PLAIN] for (a, b), t in pairs])
+    if verbose:
+        print(card)
+    return card.score / 100
+
+
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(prog, description="Score a submission by the official grader's rules.")
+    parser.add_argument("split", type=Path, help="a folder with images/ and labels.json")
+    parser.add_argument("submission", type=Path, help="the zip")
+    parser.add_argument("--tf32", action="store_true", help="score again with convolutions in imitated TF32")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_model_options(parser)
+    args = parser.parse_args(argv)
+
+    def run() -> int:
+        cards = Grader(args.models, args.device, args.tf32).score(read_whole_split(args.split), args.submission)
+        plain = cards.pop(PLAIN)
+        if args.json:
+            json.dump(plain.as_json() | {name: card.as_json() for name, card in cards.items()}, sys.stdout)
+            print()
+        elif cards:
+            print("\n\n".join(f"[{name}]\n{card}" for name, card in (cards | {PLAIN: plain}).items()))
+        else:
+            print(plain)
+        return 0
+
+    return exit_code(run)

@@ -1,0 +1,214 @@
+"""The two token attacks, on a batch: the paper's sign steps, and a race between sets of patches."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from double_agent.borrow import borrowed, checked
+from double_agent.solution import STD, Clock, Model, gradient
+
+METHODS = ("race", "paper")
+PASSES = 101  # for each photo and attack: the clean photo's, and 100 more
+HEATS = ((6, 5), (2, 12), (1, 46))  # (sets of patches still racing, passes for each)
+TUNE = dict(first=0.4, last=0.02, mom=0.75, clip=1.5, sal="l2", init=0.0, T=1.0)
+
+
+class TokenResult(NamedTuple):
+    images: Tensor  # in [0, 1]: the adversarial image where there is one, else the original
+    clean_correct: Tensor
+    broken: Tensor  # checked apart from the attack; a clean error counts as broken
+    passes: Tensor  # model passes spent on each image
+
+
+class Threat(NamedTuple):
+    """What the attacker may do, besides the number of patches."""
+
+    patch: int = 16
+    linf: int | None = None  # the most grey levels that a value may move
+    unclipped: bool = False  # as the authors' code: no pixel bounds, no rounding, and no effect from `linf`
+
+    def count(self, height: int, width: int) -> int:
+        if self.patch < 1 or height % self.patch or width % self.patch:
+            raise ValueError(f"a patch size of {self.patch} does not divide the {height} x {width} input")
+        return (height // self.patch) * (width // self.patch)
+
+    def per_patch(self, values: Tensor) -> Tensor:
+        """N x patches: the sum over each patch."""
+        return F.avg_pool2d(values.sum(1, keepdim=True), self.patch, divisor_override=1).flatten(1)
+
+    def changed(self, originals: Tensor, images: Tensor) -> Tensor:
+        return (self.per_patch((originals != images).float()) > 0).sum(1)
+
+
+def to_8_bits(images: Tensor) -> Tensor:
+    return (images * 255).round() / 255
+
+
+class Attack:
+    """One batch under attack. A photo leaves the batch at its first wrong prediction."""
+
+    def __init__(self, model: Model, images: Tensor, labels: Tensor, threat: Threat, clock: Clock) -> None:
+        self.model, self.images, self.labels, self.threat, self.clock = model, images, labels, threat, clock
+        self.found, self.passes = images.clone(), torch.zeros_like(labels)
+        self.standing = torch.ones_like(labels, dtype=torch.bool)
+        reach = 1 if threat.linf is None or threat.unclipped else min(threat.linf / 255, 1)
+        self.low, self.high, self.span = (images - reach).clamp(0, 1), (images + reach).clamp(0, 1), min(2 * reach, 1)
+
+    def live(self) -> Tensor:
+        return self.standing.nonzero()[:, 0]
+
+    def bound(self, values: Tensor, rows: Tensor) -> Tensor:
+        return values if self.threat.unclipped else values.clamp(self.low[rows], self.high[rows])
+
+    def probe(self, values: Tensor, rows: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """One pass, on the 8-bit image nearest to `values`. Gives the loss, which the attack raises, and its slope."""
+        self.clock.spend(len(rows))
+        leaf = (values if self.threat.unclipped else to_8_bits(values)).detach().requires_grad_()
+        logits = self.model(leaf.clone())
+        wrong = logits.argmax(1) != self.labels[rows]
+        self.passes[rows] += 1
+        self.found[rows[wrong]], self.standing[rows[wrong]] = leaf.detach()[wrong], False
+        losses = loss(logits, self.labels[rows])
+        return losses.detach(), torch.zeros_like(leaf) if wrong.all() else gradient(losses, leaf)
+
+    def mask(self, chosen: Tensor) -> Tensor:
+        """From N x patches to N x 1 x H x W."""
+        patch, (height, _) = self.threat.patch, self.images.shape[2:]
+        grid = chosen.unflatten(1, (height // patch, -1))
+        return grid.repeat_interleave(patch, 1).repeat_interleave(patch, 2)[:, None]
+
+    def paper(self, budgets: Tensor, step: Tensor) -> None:
+        """Up to 100 sign steps on the cross-entropy, in the patches with the largest gradient."""
+        values, rows = self.images.clone(), self.live()
+        _, slope = self.probe(values, rows, cross_entropy)
+        mask = self.mask(ranks(self.threat.per_patch(slope.square())) < budgets[:, None])
+        for _ in range(PASSES - 1):
+            values[rows] = self.bound(values[rows] + step * slope.sign() * mask[rows], rows)
+            if not len(rows := self.live()):
+                return
+            _, slope = self.probe(values[rows], rows, cross_entropy)
+
+    def race(self, budgets: Tensor) -> None:
+        """Several sets of patches get a few steps each, and those that raise the loss most get the rest."""
+        everyone = self.live()
+        _, slope = self.probe(self.images, everyone, rival_margin)
+        gain = torch.maximum(slope * (self.high - self.images), slope * (self.low - self.images))
+        place, size = ranks(self.threat.per_patch(gain if TUNE["sal"] == "gain" else slope.square())), budgets[:, None]
+        # Every set shares the most salient half of the budget, and takes its other half from further down the list.
+        shared, own = size // 2, size - size // 2
+        turns = ((place - shared - i * own) % (place.shape[1] - shared) for i in range(HEATS[0][0]))
+        masks = torch.stack([self.mask((place < shared) | (turn < own)) for turn in turns])
+        values, momenta = self.images.repeat(len(masks), 1, 1, 1, 1), unit(slope * masks)
+        scores, taken = slope.new_full((len(masks), len(slope)), -math.inf), 0
+        for sets, steps in HEATS:
+            for racer in scores.argsort(dim=0, descending=True, stable=True)[:sets]:
+                for step in range(taken, taken + steps):
+                    if not len(rows := self.live()):
+                        return
+                    at = racer[rows], rows
+                    values[at] = self.bound(values[at] + self.stride(step, momenta[at], masks[at]), rows)
+                    loss, slope = self.probe(values[at], rows, rival_margin)
+                    momenta[at] = TUNE["mom"] * momenta[at] + unit(slope * masks[at])
+                    scores[at] = scores[at].maximum(loss)
+            taken += steps
+
+    def stride(self, step: int, momentum: Tensor, mask: Tensor) -> Tensor:
+        """The momentum at RMS 1, clipped, times a length that falls on a cosine."""
+        share = (1 + math.cos(math.pi * step / sum(steps for _, steps in HEATS))) / 2
+        direction = unit(momentum) * (mask.sum((1, 2, 3), keepdim=True) * momentum.shape[1]).sqrt()
+        length = TUNE["last"] + (TUNE["first"] - TUNE["last"]) * share
+        return self.span * length * direction.clamp(-TUNE["clip"], TUNE["clip"])
+
+
+def unit(values: Tensor) -> Tensor:
+    return F.normalize(values.flatten(-3), dim=-1, eps=1e-30).view(values.shape)
+
+
+def ranks(saliency: Tensor) -> Tensor:
+    """Each patch's place, from 0 for the most salient."""
+    return saliency.argsort(dim=1, descending=True, stable=True).argsort(1)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits, labels, reduction="none")
+
+
+def rival_margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Unlike the cross-entropy, it does not vanish on a photo that the model is sure of."""
+    T = TUNE["T"]
+    return (
+        T * (logits.scatter(1, labels[:, None], -math.inf) / T).logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
+    )
+
+
+@torch.no_grad()
+def verify(model: Model, originals: Tensor, images: Tensor, labels: Tensor, budgets: Tensor, threat: Threat) -> Tensor:
+    """Whether each image is within the budget, is a real 8-bit image, and is misclassified in a batch of its own."""
+    allowed = threat.changed(originals, images) <= budgets
+    if not threat.unclipped:
+        levels = ((images - originals) * 255).round().abs().amax((1, 2, 3))
+        allowed &= (images == to_8_bits(images).clamp(0, 1)).flatten(1).all(1) & (levels <= (threat.linf or 255))
+    logits = torch.cat([model(image[None].clone()) for image in images])
+    return allowed & (logits.argmax(1) != labels) & ~logits.isnan().any(1)
+
+
+def attack_batch(
+    model: Model,
+    images: Tensor,
+    labels: Tensor,
+    budgets: Tensor,
+    threat: Threat,
+    method: str,
+    step: Tensor,
+    clock: Clock,
+) -> TokenResult:
+    """`images` hold 8-bit values, and `budgets` has each one's number of patches."""
+    attack = Attack(model, images, labels, threat, clock)
+    if method == "paper":
+        attack.paper(budgets, step.to(images).view(-1, 1, 1))
+    else:
+        attack.race(budgets)
+    broken, found = ~attack.standing, attack.found
+    if len(rows := broken.nonzero()[:, 0]):
+        broken[rows] = verify(model, images[rows], found[rows], labels[rows], budgets[rows], threat)
+    found[~broken] = images[~broken]
+    return TokenResult(found, ~(broken & (attack.passes == 1)), broken, attack.passes)
+
+
+def token_attack(
+    model: Model,
+    images: Tensor,
+    labels: Tensor | Sequence[int],
+    *,
+    budget: int = 1,
+    patch: int = 16,
+    method: str = "race",
+    linf: int | None = None,
+    unclipped: bool = False,
+    step: float | Sequence[float] = 0.1 * sum(STD) / 3,
+    batch_size: int = 16,
+) -> TokenResult:
+    """Try to break each image by changing at most `budget` patches of a `patch` x `patch` grid.
+
+    `model` maps a batch in [0, 1] to logits. The N x C x H x W `images` are first rounded to 8 bits.
+    `linf` limits each value's change, in grey levels. `step` is for `method="paper"`, in pixel units, and
+    may differ by channel. `unclipped` lifts every bound on the values, as the paper's code does.
+    """
+    threat = Threat(patch, linf, unclipped)
+    if images.ndim != 4:
+        raise ValueError(f"images must be N x C x H x W, not {tuple(images.shape)}")
+    if not 1 <= budget <= (count := threat.count(*images.shape[2:])):
+        raise ValueError(f"budget must be from 1 to the {count} patches that there are")
+    if method not in METHODS or batch_size < 1 or (linf is not None and (linf < 1 or linf % 1)):
+        raise ValueError("method must be race or paper, and linf and batch_size must be whole numbers from 1")
+    with borrowed(images.device, model) as (model,):
+        images, labels = checked(images, labels, [model])
+        parts = [
+            attack_batch(model, x, y, torch.full_like(y, budget), threat, method, torch.tensor(step), Clock())
+            for x, y in zip(to_8_bits(images).split(batch_size), labels.split(batch_size), strict=True)
+        ]
+        return TokenResult(*map(torch.cat, zip(*parts, strict=True)))

@@ -1,0 +1,47 @@
+"""The paper's experiments and its printed robust accuracies (Joshi, Jagatap and Hegde, 2021)."""
+
+from typing import NamedTuple
+
+from double_agent.tokens.attack import Threat
+from double_agent.tokens.study import Series
+
+
+class Experiment(NamedTuple):
+    title: str
+    patch: int
+    budget: int
+    linf: int | None = None
+
+    def series_key(self, method: str) -> tuple[str, Threat]:
+        """The authors' code ignores the mixed norm, so the unclipped column reuses the plain runs."""
+        unclipped = method == "paper"
+        return method, Threat(self.patch, None if unclipped else self.linf, unclipped)
+
+
+EXPERIMENTS = [
+    *(Experiment(f"{budget} tokens", 16, budget) for budget in (1, 2, 5, 10, 20, 40)),
+    *(Experiment(f"5 patches of side {patch}", patch, 5) for patch in (1, 4, 8, 16)),
+    *(Experiment(f"{budget} tokens, 1 grey level", 16, budget, 1) for budget in (1, 2, 5)),
+    Experiment("256 pixels", 1, 256),
+]
+
+# In percent: the clean accuracy, then a figure for each experiment above.
+PRINTED = {
+    "vit_base_patch16_224": "88.70 13.62 0.9 0 0 0 0 71.09 55.15 9.30 0 68.77 50.83 15.28 5.98",
+    "vit_base_patch16_384": "90.03 1.33 0 0 0 0 0 68.77 31.89 0.06 0 53.48 28.57 4.98 3.32",
+    "deit_base_patch16_224": "85.71 17.27 0.9 0 0 0 0 78.40 68.77 8.31 0 72.42 46.84 6.31 4.65",
+    "deit_base_distilled_patch16_224": "87.70 17.94 0 0 0 0 0 83.72 68.10 12.29 0 68.77 54.15 16.61 14.95",
+    "resnet101d": "85.71 49.50 32.22 8.64 1.66 0.33 0 75.08 64.78 38.87 8.64 69.10 55.14 32.89 23.59",
+    "resnet50": "85.38 19.90 4.65 0.33 0 0 0 62.12 40.53 11.96 0.33 67.44 55.81 31.22 13.95",
+    "wide_resnet101_2": "87.04 26.57 9.96 0.66 0 0 0 44.85 28.24 9.63 0.66 54.81 32.89 11.62 1.33",
+    "mixer_b16_224": "83.78 26.91 5.31 0 0 0 0 76.41 54.49 17.61 5.31 63.78 37.87 5.98 5.98",
+}
+COLUMNS = ("paper", "race")
+
+
+def study_series() -> list[Series]:
+    budgets: dict[tuple[str, Threat], set[int]] = {}
+    for method in COLUMNS:
+        for experiment in EXPERIMENTS:
+            budgets.setdefault(experiment.series_key(method), set()).add(experiment.budget)
+    return [Series(method, threat, tuple(sorted(values))) for (method, threat), values in budgets.items()]

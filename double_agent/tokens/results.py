@@ -1,0 +1,160 @@
+"""A study's outcomes as attacks.csv, adversarial PNGs, and tables of robust accuracy."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import torchvision.transforms.functional as TF
+
+from double_agent.solution import Work, fingerprint
+from double_agent.table import table
+from double_agent.tokens import paper
+from double_agent.tokens.study import Finding, Outcome, Series
+from double_agent.tokens.victims import Victim
+
+Row = dict[str, Any]
+
+
+class Cell(NamedTuple):
+    """One model, method, threat and budget, over the photos."""
+
+    victim: Victim
+    series: Series
+    budget: int
+    rows: list[Row]
+
+    @property
+    def standing(self) -> int:
+        return sum(not row["broken"] for row in self.rows)
+
+    @property
+    def accuracy(self) -> str:
+        return percent(self.standing, len(self.rows))
+
+    @property
+    def clean(self) -> str:
+        return percent(sum(row["clean_correct"] for row in self.rows), len(self.rows))
+
+    def total(self, column: str) -> float:
+        return sum(row[column] for row in self.rows)
+
+
+def wilson(successes: int, count: int) -> tuple[float, float]:
+    """The 95% Wilson score interval, in percent."""
+    z = 1.959964
+    centre, spread = successes + z**2 / 2, z * math.sqrt(successes * (count - successes) / count + z**2 / 4)
+    return max(0, 100 * (centre - spread) / (count + z**2)), min(100, 100 * (centre + spread) / (count + z**2))
+
+
+def percent(successes: int, count: int) -> str:
+    low, high = wilson(successes, count)
+    return f"{100 * successes / count:.1f} [{low:.1f}, {high:.1f}]"
+
+
+def save_image(finding: Finding, stage: str, outcome: Outcome, work: Work, out: Path) -> str:
+    """The PNG's path from `out`. It is empty where nothing broke, or where no image can hold the values."""
+    victim, series, sample, names = finding
+    if not outcome["broken"] or series.threat.unclipped:
+        return ""
+    model = re.sub(r"[^\w.]", "_", victim.name) + f"-{fingerprint(victim.spec)[:6]}" * bool(victim.checkpoint)
+    setting = f"{series.method}-patch{series.threat.patch}" + f"-linf{series.threat.linf}" * bool(series.threat.linf)
+    path = Path("images", model, f"{setting}-{stage}", f"{sample.idx}.png")
+    (out / path).parent.mkdir(parents=True, exist_ok=True)
+    with work.writing(out / path) as file:
+        TF.to_pil_image(outcome["image"]).save(file, "png", compress_level=1)
+    return path.as_posix()
+
+
+def collect(findings: Sequence[Finding], work: Work, out: Path, save_images: bool) -> tuple[list[Cell], int]:
+    """The cells, and the number of findings that are unfinished. Those are left out whole, so as to bias no figure."""
+    cells: dict[object, Cell] = {}
+    unfinished = 0
+    for finding in findings:
+        victim, series, sample, names = finding
+        outcomes = [work.load(name) for name in names]
+        if not all(outcomes):
+            unfinished += 1
+            continue
+        fewest: Row = {}
+        if series.fewest:
+            last = outcomes.pop()
+            fewest = {"fewest": last["changed"] if last["broken"] else "", "fewest_passes": last["passes"]}
+            fewest["fewest_image"] = save_image(finding, "fewest", last, work, out) if save_images else ""
+        for budget, outcome in zip(series.budgets, outcomes, strict=True):
+            row = {
+                "model": victim.spec,
+                "method": series.method,
+                "patch": series.threat.patch,
+                "budget": budget,
+                "tokens": victim.tokens(budget),
+                "linf": series.threat.linf or "",
+                "unclipped": int(series.threat.unclipped),
+                "index": sample.idx,
+                "label": sample.label,
+                "clean_correct": int(outcome["clean_correct"]),
+                "broken": int(outcome["broken"]),
+                "changed": outcome["changed"],
+                "passes": outcome["passes"],
+                "seconds": round(outcome["seconds"], 3),
+                "image": save_image(finding, f"budget{budget}", outcome, work, out) if save_images else "",
+                "source": f"{sample.path.parent.name}/{sample.path.name}".lstrip("=+-@\t\r "),  # never a formula
+            }
+            cells.setdefault((victim.spec, series, budget), Cell(victim, series, budget, [])).rows.append(row | fewest)
+    return list(cells.values()), unfinished
+
+
+def write_csv(cells: Sequence[Cell], work: Work, path: Path) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(cells[0].rows[0]))
+    writer.writeheader()
+    writer.writerows(row for cell in cells for row in cell.rows)
+    with work.writing(path) as file:
+        file.write(text.getvalue().encode(errors="replace"))
+
+
+def accuracy_table(cells: Sequence[Cell]) -> str:
+    header = ["Model", "Method", "Patch", "Tokens", "Linf", "Clean %", "Robust %", "Standing", "Mean passes", "Seconds"]
+    rows = [
+        [
+            cell.victim.spec,
+            cell.series.title,
+            str(cell.series.threat.patch),
+            str(cell.victim.tokens(cell.budget)),
+            str(cell.series.threat.linf or "-"),
+            cell.clean,
+            cell.accuracy,
+            f"{cell.standing}/{len(cell.rows)}",
+            f"{cell.total('passes') / len(cell.rows):.1f}",
+            f"{cell.total('seconds'):.1f}",
+        ]
+        for cell in cells
+    ]
+    return table(header, rows)
+
+
+def fewest_table(cells: Sequence[Cell]) -> str:
+    """Over the photos that the model gets right when clean."""
+    rows = []
+    for victim, series, budget, cell_rows in cells:
+        if budget == series.budgets[0]:
+            counts = [row["fewest"] or math.inf for row in cell_rows if row["clean_correct"]]
+            figures = [f"{median(counts):g}", f"{max(counts):g}"] if counts else ["-", "-"]
+            rows.append([victim.spec, series.title, str(series.threat.patch), *figures, str(counts.count(math.inf))])
+    return table(["Model", "Method", "Patch", "Fewest tokens, median", "Most", "Never broken"], rows)
+
+
+def study_table(cells: Sequence[Cell]) -> str:
+    found = {(c.victim.spec, c.series.method, c.series.threat, c.budget): c.accuracy for c in cells}
+    rows = []
+    for spec, cell in {cell.victim.spec: cell for cell in cells}.items():
+        printed = paper.PRINTED.get(cell.victim.architecture, "- " * (1 + len(paper.EXPERIMENTS))).split()
+        rows.append([spec, "clean", printed[0], cell.clean, cell.clean])
+        for experiment, figure in zip(paper.EXPERIMENTS, printed[1:], strict=True):
+            ours = [found.get((spec, *experiment.series_key(m), experiment.budget), "-") for m in paper.COLUMNS]
+            rows.append([spec, experiment.title, figure, *ours])
+    return table(["Model", "Experiment", "The paper's figure", "paper --unclipped", "race"], rows)

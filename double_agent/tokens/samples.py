@@ -1,0 +1,40 @@
+"""The photos of a token study: a contest split, or a folder of class folders."""
+
+import random
+from pathlib import Path
+from typing import NamedTuple
+
+from double_agent.classes import wordnet_labels
+from double_agent.solution import SUFFIXES, InputError, read_split
+from double_agent.split import visible_files
+
+
+class Sample(NamedTuple):
+    idx: int
+    path: Path
+    label: int
+
+
+def read_class_folders(folder: Path) -> list[Sample]:
+    """Classes come from the folders' WordNet ids, never from their order, so any subset of ImageNet is right."""
+    labels = wordnet_labels()
+    paths = [path for path in visible_files(folder) if path.parent != folder and path.suffix.lower() in SUFFIXES]
+    names = [path.relative_to(folder).parts[0] for path in paths]
+    if unknown := sorted(set(names) - set(labels)):
+        raise InputError(
+            f"{folder / unknown[0]} is not named by an ImageNet WordNet id, such as n01440764, "
+            f"and {folder} has no labels.json"
+        )
+    return [Sample(index, path, labels[name]) for index, (path, name) in enumerate(zip(paths, names, strict=True))]
+
+
+def read_samples(folder: Path, limit: int | None, seed: int) -> tuple[list[Sample], list[str]]:
+    """The photos, or a seeded sample of them, and a message for each one that is skipped."""
+    if (folder / "labels.json").exists():
+        photos, faults = read_split(folder)
+        samples = [Sample(photo.idx, photo.path, photo.label) for photo in photos]
+    else:
+        samples, faults = read_class_folders(folder), []
+    if not samples:
+        raise InputError("; ".join([f"{folder} has no usable photo", *faults[:3]]))
+    return sorted(random.Random(seed).sample(samples, min(limit or len(samples), len(samples)))), faults

@@ -1,0 +1,11 @@
+"""Fetch the contest's two models, and with `--data` an official split.
+
+python download_models.py --data lbB
+"""
+
+import sys
+
+from double_agent.download import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,13 @@
+"""Score a submission by the official grader's rules.
+
+python evaluate.py data/lbB out.zip
+"""
+
+import sys
+
+from double_agent.scoring import build_preds, compute_score, main
+
+__all__ = ["build_preds", "compute_score"]
+
+if __name__ == "__main__":
+    sys.exit(main())
