@@ -64,13 +64,13 @@ class Plan(NamedTuple):
     head_start: float = 1.0  # a racer's norm is multiplied by this, as it has had fewer steps than the answer
 
 
-RUSH = Plan(1, 1, 1, 1, 0, aim=60)  # when even FAST would miss the deadline; checked in fp32 only
-FAST = Plan(4, 1, 1, 2, 0, aim=8)
-NORMAL = Plan(12, 4, 3, 12, 2, aim=1.5)
-DEEP = Plan(32, 4, 3, 28, 6, aim=1.25, head_start=0.92)
+RUSH = Plan(1, 1, 1, 1, 0, aim=30)  # when even FAST would miss the deadline; checked in fp32 only
+FAST = Plan(8, 1, 1, 4, 0, aim=2.5)
+NORMAL = Plan(10, 4, 3, 14, 3, aim=1.3)
+DEEP = Plan(32, 4, 3, 28, 6, aim=1.2, head_start=0.92)
 EFFORTS = {"fast": 1, "normal": 2, "best": math.inf}  # rounds: FAST, then NORMAL, then DEEP while it gains
 
-SPARE = 0.004  # the margin that an answer keeps in every arithmetic
+SPARE = 0.008  # the margin kept in every arithmetic: four times the scatter between two runs in TF32
 FAR = 0.5  # a margin that neither TF32 nor bfloat16 comes near to undoing
 TOO_COSTLY = 4e-5  # above this norm / 3HW, a success loses more score through PF than it earns
 MAX_PIXELS = 178_956_970  # the grader's Pillow refuses more
@@ -226,7 +226,7 @@ def load_weights(model: nn.Module, weights: Weights, folder: str | Path | None) 
         model.load_state_dict(state, assign=True)
     except Exception as error:  # a damaged file can raise anything
         raise InputError(f"{path} is damaged, or holds another model. {GET_WEIGHTS}") from error
-    tensors = [tensor.flatten().float() for tensor in state.values() if tensor.is_floating_point()]
+    tensors = [tensor.detach().flatten().float() for tensor in state.values() if tensor.is_floating_point()]
     wave = torch.arange(max(map(len, tensors))).cos()
     if not abs(sum(float(tensor @ wave[: len(tensor)]) for tensor in tensors) - weights.checksum) < 0.02:
         raise InputError(f"{path} holds other weights than the contest's {weights.repo}. {GET_WEIGHTS}")
@@ -332,7 +332,7 @@ class Agent(NamedTuple):
 
 
 def make_agent(model: nn.Module, speed_up: Callable[[Any, torch.dtype], Model], device: torch.device) -> Agent:
-    model = copy.deepcopy(model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = copy.deepcopy(model).to(memory_format=torch.channels_last)
     judges = model, imitate_tf32(model, rounded=False), imitate_tf32(model, rounded=True)
     return Agent(speed_up(model, quick_dtype(device)), speed_up(model, torch.float32), judges)
 
@@ -497,7 +497,7 @@ def solve_weights(slopes: Tensor, excess: Tensor) -> Tensor:
     own = slopes.diagonal(dim1=1, dim2=2) + 1e-12
     if excess.shape[1] == 1:
         return (excess / own).relu()
-    cross = 0.999 * slopes[:, 0, 1]  # opposed planes have no solution, but must not give an infinite one
+    cross = 0.99999 * slopes[:, 0, 1]  # opposed planes have no solution, but must not give an infinite one
     second = ((own[:, 0] * excess[:, 1] - cross * excess[:, 0]) / (own.prod(1) - cross**2)).relu()
     first = ((excess[:, 0] - cross * second) / own[:, 0]).relu()
     return torch.stack([first, ((excess[:, 1] - cross * first) / own[:, 1]).relu()], 1)
@@ -576,9 +576,9 @@ def search_round(problem: Problem, plan: Plan, records: Sequence[Record], best: 
         rivals = problem.logits(problem.fool, best).scatter(1, problem.labels[:, None], -math.inf).argmax(1)
     heats = [
         walk(problem[owner], zero[owner], rival, guarded[owner], aim, best.new_full((plan.race_steps, 1), 0.55))
-        for owner, rival in zip(rows.repeat(plan.racers).split(batch), racers.T.flatten().split(batch), strict=True)
+        for owner, rival in zip(rows.repeat(racers.shape[1]).split(batch), racers.T.flatten().split(batch), strict=True)
     ]
-    deltas, estimates = (torch.cat(parts).unflatten(0, (plan.racers, -1)) for parts in zip(*heats, strict=True))
+    deltas, estimates = (torch.cat(parts).unflatten(0, racers.T.shape) for parts in zip(*heats, strict=True))
     estimate, winner = estimates.min(0)
     beaten = ~(plan.head_start * estimate >= norms)
     delta[beaten], rivals[beaten] = deltas[winner, rows][beaten], racers[rows, winner][beaten]
@@ -764,7 +764,7 @@ class Work:
                 before = signal.signal(number, lambda *_: setattr(self.clock, "interrupted", True))
                 self.undo.callback(signal.signal, number, before)
         if self.ranks > 1:
-            self.store = next(torch.distributed.rendezvous("env://"))[0]  # type: ignore[attr-defined]
+            self.store = next(torch.distributed.rendezvous("env://"))[0]
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -953,7 +953,7 @@ class Solver:
         for i, row in enumerate(rows):
             self.save(row, records[i], batch.expand(best[i], i) if gained[i] else None)
         if waiting:
-            self.pace += 0.4 * ((time.monotonic() - started) / len(rows) * (2 if plan is RUSH else 1) - self.pace)
+            self.pace += 0.4 * ((time.monotonic() - started) / len(rows) * (2.5 if plan is RUSH else 1) - self.pace)
 
     def search_wave(self, title: str, plan: Plan, rows: list[Row]) -> None:
         batches = self.batches(rows)

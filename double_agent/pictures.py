@@ -96,7 +96,7 @@ def penalty_chart(mean_norm: float) -> str:
 def norm_chart(norms: Mapping[str, Sequence[float]]) -> str:
     axes, top = chart("L2 norm", "photos"), max(map(max, norms.values())) or 1
     for kind, values in norms.items():
-        axes.hist(values, 20, (0, top), alpha=0.6, color=COLOURS[kind], label=NAMES[kind])
+        axes.hist(values, bins=20, range=(0, top), alpha=0.6, color=COLOURS[kind], label=NAMES[kind])
     axes.locator_params("y", integer=True)
     return finish(axes)
 

@@ -37,7 +37,8 @@ def as_people_see_it(path: Path) -> Image.Image:
 
 def make_split(photos: Path, out: Path, grader: Grader) -> int:
     """Gives the number of files that could not be read."""
-    paths, labels, sources, unread = visible_files(photos), {}, {}, 0
+    paths, sources, unread = visible_files(photos), {}, 0
+    labels: dict[int, int] = {}
     with new_folder(out) as draft:
         (draft / "images").mkdir()
         for path in tqdm(paths, unit=" photos", leave=False, disable=None):

@@ -13,8 +13,7 @@ from double_agent.solution import STD, Clock, Model, gradient
 
 METHODS = ("race", "paper")
 PASSES = 101  # for each photo and attack: the clean photo's, and 100 more
-HEATS = ((6, 5), (2, 12), (1, 46))  # (sets of patches still racing, passes for each)
-TUNE = dict(first=0.4, last=0.02, mom=0.75, clip=1.5, sal="l2", init=0.0, T=1.0)
+HEATS = ((8, 2), (4, 4), (2, 8), (1, 52))  # (sets of patches still racing, passes for each)
 
 
 class TokenResult(NamedTuple):
@@ -31,7 +30,7 @@ class Threat(NamedTuple):
     linf: int | None = None  # the most grey levels that a value may move
     unclipped: bool = False  # as the authors' code: no pixel bounds, no rounding, and no effect from `linf`
 
-    def count(self, height: int, width: int) -> int:
+    def patches(self, height: int, width: int) -> int:
         if self.patch < 1 or height % self.patch or width % self.patch:
             raise ValueError(f"a patch size of {self.patch} does not divide the {height} x {width} input")
         return (height // self.patch) * (width // self.patch)
@@ -96,8 +95,9 @@ class Attack:
         """Several sets of patches get a few steps each, and those that raise the loss most get the rest."""
         everyone = self.live()
         _, slope = self.probe(self.images, everyone, rival_margin)
+        # Saliency is the most that a patch could add to the loss within its bounds, were the model linear.
         gain = torch.maximum(slope * (self.high - self.images), slope * (self.low - self.images))
-        place, size = ranks(self.threat.per_patch(gain if TUNE["sal"] == "gain" else slope.square())), budgets[:, None]
+        place, size = ranks(self.threat.per_patch(gain)), budgets[:, None]
         # Every set shares the most salient half of the budget, and takes its other half from further down the list.
         shared, own = size // 2, size - size // 2
         turns = ((place - shared - i * own) % (place.shape[1] - shared) for i in range(HEATS[0][0]))
@@ -112,7 +112,7 @@ class Attack:
                     at = racer[rows], rows
                     values[at] = self.bound(values[at] + self.stride(step, momenta[at], masks[at]), rows)
                     loss, slope = self.probe(values[at], rows, rival_margin)
-                    momenta[at] = TUNE["mom"] * momenta[at] + unit(slope * masks[at])
+                    momenta[at] = 0.5 * momenta[at] + unit(slope * masks[at])
                     scores[at] = scores[at].maximum(loss)
             taken += steps
 
@@ -120,8 +120,7 @@ class Attack:
         """The momentum at RMS 1, clipped, times a length that falls on a cosine."""
         share = (1 + math.cos(math.pi * step / sum(steps for _, steps in HEATS))) / 2
         direction = unit(momentum) * (mask.sum((1, 2, 3), keepdim=True) * momentum.shape[1]).sqrt()
-        length = TUNE["last"] + (TUNE["first"] - TUNE["last"]) * share
-        return self.span * length * direction.clamp(-TUNE["clip"], TUNE["clip"])
+        return self.span * (0.1 + 0.3 * share) * direction.clamp(-1, 1)
 
 
 def unit(values: Tensor) -> Tensor:
@@ -139,10 +138,7 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 def rival_margin(logits: Tensor, labels: Tensor) -> Tensor:
     """Unlike the cross-entropy, it does not vanish on a photo that the model is sure of."""
-    T = TUNE["T"]
-    return (
-        T * (logits.scatter(1, labels[:, None], -math.inf) / T).logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
-    )
+    return logits.scatter(1, labels[:, None], -math.inf).logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
 
 
 @torch.no_grad()
@@ -201,7 +197,7 @@ def token_attack(
     threat = Threat(patch, linf, unclipped)
     if images.ndim != 4:
         raise ValueError(f"images must be N x C x H x W, not {tuple(images.shape)}")
-    if not 1 <= budget <= (count := threat.count(*images.shape[2:])):
+    if not 1 <= budget <= (count := threat.patches(*images.shape[2:])):
         raise ValueError(f"budget must be from 1 to the {count} patches that there are")
     if method not in METHODS or batch_size < 1 or (linf is not None and (linf < 1 or linf % 1)):
         raise ValueError("method must be race or paper, and linf and batch_size must be whole numbers from 1")

@@ -65,7 +65,7 @@ def plan_series(args: argparse.Namespace) -> list[Series]:
 def check(victim: Victim, all_series: Sequence[Series]) -> None:
     for series in all_series:
         try:
-            count, tokens = series.threat.count(*victim.size), victim.tokens(series.budgets[-1])
+            count, tokens = series.threat.patches(*victim.size), victim.tokens(series.budgets[-1])
         except ValueError as error:
             raise InputError(f"{victim.name}: {error}") from error
         if tokens > count:

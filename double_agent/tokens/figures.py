@@ -50,7 +50,8 @@ def examples(findings: Sequence[Finding], work: Work) -> Figure:
     figure = Figure(figsize=(7.5, 2.9 * len(shown) or 1), layout="constrained")
     if not shown:
         figure.suptitle("No correctly classified photo was broken.")
-    rows = figure.subfigures(len(shown), squeeze=False)[:, 0] if shown else []
+        return figure
+    rows = figure.subfigures(len(shown), squeeze=False)[:, 0]
     for row, ((spec, method), (original, image)) in zip(rows, shown.items(), strict=True):
         row.suptitle(f"{spec}, {method}", parse_math=False, fontsize=10)
         change = 0.5 + (image - original) / (2 * (image - original).abs().max())

@@ -58,7 +58,7 @@ def percent(successes: int, count: int) -> str:
 
 def save_image(finding: Finding, stage: str, outcome: Outcome, work: Work, out: Path) -> str:
     """The PNG's path from `out`. It is empty where nothing broke, or where no image can hold the values."""
-    victim, series, sample, names = finding
+    victim, series, sample, _ = finding
     if not outcome["broken"] or series.threat.unclipped:
         return ""
     model = re.sub(r"[^\w.]", "_", victim.name) + f"-{fingerprint(victim.spec)[:6]}" * bool(victim.checkpoint)

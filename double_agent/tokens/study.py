@@ -72,7 +72,7 @@ class ModelStudy:
 
     def fewest(self, series: Series, crops: Tensor, labels: Tensor, best: list[Outcome], held: list[int]) -> None:
         """Double the tokens until a photo breaks, then bisect. `held` has the most that each has withstood."""
-        most = series.threat.count(*self.victim.size)
+        most = series.threat.patches(*self.victim.size)
         while True:
             gaps = [(o["changed"] if o["broken"] else most + 1) - low for o, low in zip(best, held, strict=True)]
             if not (rows := [i for i, gap in enumerate(gaps) if gap > 1]):

@@ -1,0 +1,50 @@
+import os
+import shutil
+
+import pytest
+import torch
+from helpers import SAMPLE
+from hypothesis import settings
+
+import solution
+from double_agent.download import download_models
+from double_agent.scoring import Grader
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def weights(tmp_path_factory):
+    """The real weights, fetched once into the hub's cache, and named by MODELS_DIR for every test."""
+    folder = tmp_path_factory.mktemp("models")
+    download_models(folder)
+    os.environ["MODELS_DIR"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def models(weights):
+    return solution.load_models(weights, torch.device("cpu"))
+
+
+@pytest.fixture(scope="session")
+def grader(weights):
+    return Grader(weights, "cpu", tf32=True)
+
+
+@pytest.fixture(scope="session")
+def solved(weights, tmp_path_factory):
+    """The summary of a fast run on the sample."""
+    return solution.solve(SAMPLE, tmp_path_factory.mktemp("solved") / "out.zip", effort="fast", quiet=True)
+
+
+@pytest.fixture
+def split(tmp_path):
+    """A copy of the sample that a test may change."""
+    return shutil.copytree(SAMPLE, tmp_path / "my splït")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.zip"

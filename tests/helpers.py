@@ -1,0 +1,77 @@
+import io
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+import solution
+from double_agent.scoring import read_whole_split
+
+ROOT = Path(__file__).parent.parent
+SAMPLE = ROOT / "data" / "sample"
+CAT, CAT_LABEL = SAMPLE / "images" / "0000.png", 285
+
+
+def cat():
+    return Image.open(CAT).convert("RGB")
+
+
+def disputed():
+    """The cat, so blurred that the two models call it different things."""
+    return cat().resize((24, 16)).resize((451, 300), Image.Resampling.BILINEAR)
+
+
+def write_split(folder, images, labels):
+    (folder / "images").mkdir(parents=True)
+    for index, image in enumerate(images):
+        image.save(folder / "images" / f"{index:04d}.png", compress_level=1)
+    (folder / "labels.json").write_text(json.dumps(dict(enumerate(labels))))
+    return folder
+
+
+def cats(folder, count):
+    return write_split(folder, [cat().crop((i, 0, 451, 300)) for i in range(count)], [CAT_LABEL] * count)
+
+
+def read_zip(path):
+    with zipfile.ZipFile(path) as archive:
+        return {name: torch.load(io.BytesIO(archive.read(name)), weights_only=True) for name in archive.namelist()}
+
+
+def write_zip(path, members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in members.items():
+            data = io.BytesIO()
+            torch.save(value, data)
+            archive.writestr(name, value if isinstance(value, bytes) else data.getvalue())
+    return path
+
+
+def same_tensors(first, second):
+    first, second = read_zip(first), read_zip(second)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def successes(grader, split, path):
+    """By the evaluator: in fp32, rounded TF32 and truncated TF32."""
+    return [sum(card.successes.values()) for card in grader.score(read_whole_split(split), path).values()]
+
+
+def run_main(split, out, *options):
+    return solution.main([str(split), str(out), "--quiet", "--time-limit", "inf", *map(str, options)])
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options
+    )
+
+
+def linear(weight, bias):
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0])
+    layer.load_state_dict({"weight": weight, "bias": torch.as_tensor(bias)})
+    return torch.nn.Sequential(torch.nn.Flatten(), layer)

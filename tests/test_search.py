@@ -1,0 +1,142 @@
+"""The search, through `disagree`, on models whose optimum is known."""
+
+import copy
+import math
+
+import pytest
+import torch
+from helpers import linear
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import solution
+from double_agent import disagree, pair
+
+GREY = torch.full((1, 1, 2, 2), 0.5)
+
+
+def two_classes(normal, lead, image=GREY):
+    """Class 0 leads by lead - <normal, delta>."""
+    normal = torch.tensor(normal, dtype=torch.float32)
+    return linear(torch.stack([0 * normal, normal]), [lead + float(normal @ image.flatten()), 0.0])
+
+
+def small_net(seed):
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.5), nn.Flatten(), nn.Linear(8 * 6 * 8, 5)
+    return nn.Sequential(*layers)
+
+
+@given(st.integers(0, 10**6), st.integers(2, 16), st.integers(1, 5))
+def test_finds_the_nearest_class_of_a_linear_model(seed, classes, count):
+    torch.manual_seed(seed)
+    weight = torch.randn(classes, 300) * (1 + 4 * torch.rand(classes, 1))
+    images = 0.5 + 0.01 * torch.randn(count, 3, 10, 10)
+    model = linear(weight, 3 * torch.randn(classes) - weight.sum(1) / 2)
+    top, labels = model(images).detach().max(1)
+    distances = (top[:, None] - model(images).detach()) / (weight[labels, None] - weight).norm(dim=2)
+    result = disagree(model, None, images, labels, effort="normal", batch_size=3)
+    assert result.success.all()
+    assert torch.allclose(result.norms, distances.nan_to_num(math.inf).amin(1), rtol=0.005, atol=2e-4)
+
+
+@pytest.mark.parametrize("effort", solution.EFFORTS)
+@pytest.mark.parametrize(
+    ("normal", "lead", "optimum"),
+    [
+        ([10, 10, 0, 0], 0.6, [0.1, -0.04, 0, 0]),
+        ([10, 2, 0, 0], 0.8, [0.1, -0.1, 0, 0]),
+        ([0, 10, 0, 0], -2, [0.1, -0.2, 0, 0]),
+        ([0, 10, 0, 0], 2, [0.1, 0, 0, 0]),
+    ],
+    ids=["binds", "nearly parallel", "starts wrong", "idle"],
+)
+def test_the_kept_model_bends_the_optimum(normal, lead, optimum, effort):
+    result = disagree(two_classes([10, 0, 0, 0], 1), two_classes(normal, lead), GREY, [0], effort=effort)
+    assert result.success.all()
+    assert result.perturbations.flatten().tolist() == pytest.approx(optimum, abs=0.02 if effort == "fast" else 0.003)
+
+
+def test_saturated_pixels_stay_and_the_others_make_up_for_them():
+    image = torch.tensor([1, 0, 0.98, 1]).view(1, 1, 2, 2)
+    result = disagree(two_classes([10, -10, 10, -10], 1.2, image), None, image, [0])
+    assert result.perturbations.flatten().tolist() == pytest.approx([0, 0, 0.02, -0.1], abs=5e-4)
+
+
+def test_an_image_that_succeeds_already_gets_zeros():
+    result = disagree(two_classes([10, 0, 0, 0], -0.0012), two_classes([0, 10, 0, 0], 1), GREY, [0])
+    assert result.success.all() and not result.perturbations.any()
+
+
+@pytest.mark.parametrize(
+    "keep", [two_classes([10, 0, 0, 0], 1), lambda x: x.flatten(1)[:, :2] * math.nan], ids=["same model", "NaN"]
+)
+def test_the_impossible_gives_zeros(keep):
+    result = disagree(two_classes([10, 0, 0, 0], 1), keep, GREY, [0], effort="fast")
+    assert not result.success.any() and not result.perturbations.any()
+
+
+@pytest.mark.parametrize("slope", [lambda x: 0 * x, lambda x: (x - x).sqrt()], ids=["zero", "not finite"])
+def test_a_useless_gradient_gives_zeros(slope):
+    result = disagree(lambda x: slope(x).flatten(1)[:, :2] + torch.tensor([1.0, 0]), None, GREY, [0])
+    assert not result.success.any() and not result.perturbations.any()
+
+
+def test_ddn_takes_over_where_the_search_does_not_land(monkeypatch):
+    monkeypatch.setattr(solution, "land", lambda problem, delta, *_: (delta, torch.zeros_like(problem.ids)))
+    result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast")
+    assert result.success.all() and result.norms.item() == pytest.approx(0.1, rel=0.05)
+
+
+def test_success_is_checked_apart_from_the_search(monkeypatch):
+    monkeypatch.setattr(pair, "improve", lambda problem, records, best, *_: best.add_(0.01))
+    result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0])
+    assert not result.success.any() and not result.perturbations.any()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)], ids=["module", "function"])
+def test_models_in_training_are_attacked_in_evaluation_mode_and_left_as_they_were(mode, wrap):
+    model, images = small_net(0), torch.rand(3, 3, 8, 10)
+    model[0].eval()
+    reference = copy.deepcopy(model).eval()
+    labels, modes, random_state = reference(images).argmax(1), [m.training for m in model], torch.get_rng_state()
+    expected = disagree(reference, None, images, labels, effort="fast")
+    with mode():
+        result = disagree(wrap(model), None, images.clone(), labels.clone(), effort="fast")
+    assert result.success.all() and torch.equal(result.perturbations, expected.perturbations)
+    assert [m.training for m in model] == modes and torch.equal(torch.get_rng_state(), random_state)
+    assert all(map(torch.equal, model.state_dict().values(), reference.state_dict().values()))
+    assert all(p.requires_grad and p.grad is None for p in model.parameters())
+    assert torch.backends.cudnn.allow_tf32
+
+
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        assert disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0]).success.all()
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "message"),
+    [
+        (GREY * 255, [0], r"\[0, 1\]"),
+        (GREY, [2], "from 0 to 1"),
+        (GREY, [0, 1], "1 integers"),
+        (GREY.byte(), [0], "float"),
+    ],
+)
+def test_bad_arguments(images, labels, message):
+    with pytest.raises(ValueError, match=message):
+        disagree(two_classes([10, 0, 0, 0], 1), None, images, labels)
+
+
+def test_ddn_follows_the_published_schedule():
+    """The radius starts at 0.5 and shrinks by 5% with each success, down to the margin's 0.12."""
+
+    def leads(images):
+        return 1 - 10 * (images - 0.25)[:, 0], torch.ones(1)
+
+    norms = [float(best.norm()) for best in solution.ddn(leads, torch.full((1, 4), 0.25))]
+    assert len(norms) == 100 and norms[:3] == pytest.approx([0, 0.525, 0.525 * 0.95])
+    assert 0.12 < norms[-1] < 0.121

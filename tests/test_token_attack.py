@@ -1,0 +1,75 @@
+"""The token attacks, on small models."""
+
+import pytest
+import torch
+from helpers import linear
+from hypothesis import given
+from hypothesis import strategies as st
+
+from double_agent import token_attack
+from double_agent.tokens.attack import Threat, verify
+
+GREY = torch.full((1, 3, 16, 16), 128 / 255)
+
+
+def model_of(slopes, lead, image=GREY):
+    """Class 0 leads by lead - <slopes, change>."""
+    slopes = slopes.flatten()
+    return linear(torch.stack([0 * slopes, slopes]), [lead + float(slopes @ image.flatten()), 0.0])
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    patch=st.sampled_from([1, 2, 4, 8]),
+    budget=st.integers(1, 6),
+    linf=st.sampled_from([None, 1, 8]),
+    method=st.sampled_from(["race", "paper"]),
+)
+def test_a_break_is_a_real_image_within_the_budget(seed, patch, budget, linf, method):
+    torch.manual_seed(seed)
+    model, pixels = linear(torch.randn(4, 3 * 16 * 24) / 10, torch.zeros(4)), torch.randint(256, (4, 3, 16, 24))
+    labels = model(pixels / 255).argmax(1)
+    labels[0] = (labels[0] + 1) % 4
+    result = token_attack(model, pixels / 255, labels, budget=budget, patch=patch, linf=linf, method=method)
+    levels = (result.images * 255).round()
+    assert torch.equal(levels / 255, result.images) and levels.min() >= 0 and levels.max() <= 255
+    change = (levels - pixels).abs()
+    touched = change.unfold(2, patch, patch).unfold(3, patch, patch).amax((1, 4, 5)) > 0
+    assert touched.sum((1, 2)).max() <= budget and change.max() <= (linf or 255)
+    assert torch.equal(result.broken, model(result.images).argmax(1) != labels)
+    assert result.clean_correct.tolist() == [False, True, True, True] and result.passes[0] == 1
+    assert result.passes.max() <= 101 and (result.passes[~result.broken] == 101).all()
+
+
+def test_the_papers_steps_are_signs_in_the_most_salient_patch():
+    slopes = torch.full((3, 16, 16), 0.01)
+    slopes[:, 8:, :8] = -1
+    result = token_attack(model_of(slopes, 192 * 9.5 / 255), GREY, [0], patch=8, method="paper", step=2 / 255)
+    assert result.passes.item() == 1 + 5
+    assert torch.equal((result.images[0] * 255).round(), torch.where(slopes < 0, 118.0, 128.0))
+
+
+def test_the_race_leaves_a_salient_patch_that_cannot_move():
+    image, slopes = GREY.clone(), torch.zeros(3, 16, 16)
+    image[..., :8, :8], slopes[:, :8, :8], slopes[:, 8:, 8:] = 1, 1, 0.5
+    model = model_of(slopes, 10, image)
+    options = [{"method": "paper"}, {"method": "paper", "unclipped": True}, {"method": "race"}]
+    assert [token_attack(model, image, [0], patch=8, **o).broken.item() for o in options] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("value", "width", "linf", "counts"),
+    [(1, 8, None, True), (1, 9, None, False), (1.2, 8, None, False), (0.9001, 8, None, False), (1, 8, 126, False)],
+)
+def test_the_check_stands_apart_from_the_attack(value, width, linf, counts):
+    image, model = GREY.clone(), model_of(torch.ones(3, 16, 16), 1)
+    image[..., :8, :width] = value
+    assert verify(model, GREY, image, torch.tensor([0]), torch.tensor([1]), Threat(8, linf)).item() == counts
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"patch": 5}, "divide"), ({"budget": 2}, "budget"), ({"linf": 0.03}, "linf")]
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        token_attack(model_of(torch.ones(3, 16, 16), 1), GREY, [0], **options)
