@@ -328,13 +328,14 @@ def quick_vit(vit: Any, dtype: torch.dtype) -> Model:
 class Agent(NamedTuple):
     quick: Model
     exact: Model
-    judges: Sequence[Model]  # the model itself, then any imitations of TF32: truncated, rounded
+    judge: Model
+    imitations: Sequence[Model] = ()  # of TF32: truncated, then rounded
 
 
 def make_agent(model: nn.Module, speed_up: Callable[[Any, torch.dtype], Model], device: torch.device) -> Agent:
     model = copy.deepcopy(model).to(memory_format=torch.channels_last)
-    judges = model, imitate_tf32(model, rounded=False), imitate_tf32(model, rounded=True)
-    return Agent(speed_up(model, quick_dtype(device)), speed_up(model, torch.float32), judges)
+    imitations = imitate_tf32(model, rounded=False), imitate_tf32(model, rounded=True)
+    return Agent(speed_up(model, quick_dtype(device)), speed_up(model, torch.float32), model, imitations)
 
 
 # %% The search
@@ -383,7 +384,7 @@ class Record:
         return better
 
     def next_plan(self, effort: str) -> Plan | None:
-        if self.rounds >= EFFORTS[effort] or self.idle >= 2 or self.norm == 0:
+        if self.rounds >= EFFORTS[effort] or self.idle >= 2 or (self.grade, self.norm) == (SAFE, 0):
             return None
         return (FAST, NORMAL, DEEP)[min(self.rounds, 2)]
 
@@ -472,17 +473,22 @@ class Problem:
 
         A row leaves at its first margin below `needed`, so the likeliest to fail, truncation, goes first.
         """
-        checks = [(0, judge, i < 2) for i, judge in enumerate(self.fool.judges if tf32 else self.fool.judges[:1])]
-        checks[:2] = reversed(checks[:2])
-        if self.keep:
-            checks += [(1, judge, i < 1) for i, judge in enumerate(self.keep.judges if tf32 else self.keep.judges[:1])]
         inputs, worst = self.true_view(delta, self.ids), delta.new_full((len(delta), 2), math.inf)
-        for side, judge, even_if_far in checks:
-            rows = ((worst.amin(1) >= needed) & (even_if_far | (worst[:, side] < FAR))).nonzero()[:, 0]
-            if len(rows):
-                self.clock.passes += len(rows) / 2
-                margin = lead(judge(inputs[rows]), self.labels[rows]) * (1 if side else -1)
-                worst[rows, side] = worst[rows, side].minimum(margin.nan_to_num(-math.inf))
+
+        def ask(side: int, judges: Sequence[Model], unless_beyond: float = math.inf) -> None:
+            for judge in judges:
+                rows = ((worst.amin(1) >= needed) & (worst[:, side] <= unless_beyond)).nonzero()[:, 0]
+                if len(rows):
+                    self.clock.passes += len(rows) / 2
+                    margin = lead(judge(inputs[rows]), self.labels[rows]) * (1 if side else -1)
+                    worst[rows, side] = worst[rows, side].minimum(margin.nan_to_num(-math.inf))
+
+        imitations = self.fool.imitations if tf32 else ()
+        ask(0, [*imitations[:1], self.fool.judge])
+        ask(0, imitations[1:], FAR)
+        if self.keep:
+            ask(1, [self.keep.judge])
+            ask(1, self.keep.imitations if tf32 else (), FAR)
         return worst
 
     def grade(self, delta: Tensor) -> Tensor:
@@ -571,8 +577,9 @@ def search_round(problem: Problem, plan: Plan, records: Sequence[Record], best: 
     norms = best.new_tensor([record.norm for record in records])
 
     # The answer so far defends its place, with the class that it reaches now.
-    delta, rivals, guarded = best.clone(), racers[:, 0], problem.kept_is_near(best)
+    delta, rivals, guarded = best.clone(), racers[:, 0].clone(), torch.zeros_like(rows, dtype=torch.bool)
     if norms.isfinite().any():
+        guarded = problem.kept_is_near(best)
         rivals = problem.logits(problem.fool, best).scatter(1, problem.labels[:, None], -math.inf).argmax(1)
     heats = [
         walk(problem[owner], zero[owner], rival, guarded[owner], aim, best.new_full((plan.race_steps, 1), 0.55))
@@ -582,6 +589,7 @@ def search_round(problem: Problem, plan: Plan, records: Sequence[Record], best: 
     estimate, winner = estimates.min(0)
     beaten = ~(plan.head_start * estimate >= norms)
     delta[beaten], rivals[beaten] = deltas[winner, rows][beaten], racers[rows, winner][beaten]
+    guarded |= problem.kept_is_near(delta)
 
     # Large shrinks explore and small ones settle. An answer that keeps its place is stirred less each round.
     stir = torch.where(beaten, 1, best.new_tensor([1 / max(record.rounds - 1, 1) for record in records]))
@@ -699,22 +707,24 @@ class Batch:
     """Photos of any sizes, their windows padded to one size. The padding is boxed in at 0."""
 
     def __init__(self, windows: Sequence[Window]) -> None:
-        self.windows, self.side = windows, max(max(window.shape) for window in windows)
-        self.rows = torch.stack([F.pad(w.rows, (0, self.side - w.shape[1])) for w in windows])[:, None]
-        self.cols = torch.stack([F.pad(w.cols, (0, self.side - w.shape[2])) for w in windows])[:, None]
+        self.windows = windows
+        self.height, self.width = (max(window.shape[axis] for window in windows) for axis in (1, 2))
+        self.rows = torch.stack([F.pad(w.rows, (0, self.height - w.shape[1])) for w in windows])[:, None]
+        self.cols = torch.stack([F.pad(w.cols, (0, self.width - w.shape[2])) for w in windows])[:, None]
         self.clean = torch.stack([preprocess(window.pixels / 255) for window in windows])
         self.std, self.quick = self.clean.new_tensor(STD)[:, None, None], quick_dtype(self.clean.device)
 
     def flatten(self, parts: Iterable[Tensor]) -> Tensor:
-        return torch.stack([F.pad(p, (0, self.side - p.shape[2], 0, self.side - p.shape[1])).flatten() for p in parts])
+        padded = [F.pad(part, (0, self.width - part.shape[2], 0, self.height - part.shape[1])) for part in parts]
+        return torch.stack(padded).flatten(1)
 
     def expand(self, delta: Tensor, photo: int) -> Tensor:
-        return self.windows[photo].expand(delta.view(3, self.side, self.side))
+        return self.windows[photo].expand(delta.view(3, self.height, self.width))
 
     def view(self, delta: Tensor, ids: Tensor, exact: bool) -> Tensor:
         """Only the change goes through the matrices, so low precision errs by a share of delta, not of the photo."""
         dtype = torch.float32 if exact else self.quick
-        change = self.rows[ids].to(dtype) @ delta.to(dtype).view(-1, 3, self.side, self.side)
+        change = self.rows[ids].to(dtype) @ delta.to(dtype).view(-1, 3, self.height, self.width)
         return self.clean[ids] + change @ self.cols[ids].to(dtype).mT / self.std
 
     def true_view(self, delta: Tensor, ids: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def disagree(
         def view(delta: Tensor, ids: Tensor, exact: bool = True) -> Tensor:
             return (pixels[ids] + delta).unflatten(1, images.shape[1:])
 
-        fooled, *kept = (Agent(model, model, [model]) for model in models)
+        fooled, *kept = (Agent(model, model, model) for model in models)
         problem = Problem(fooled, kept[0] if kept else None, view, view, ids, labels, -pixels, 1 - pixels, clock, SPARE)
         best, records = torch.zeros_like(pixels), [Record() for _ in pixels]
         with suppress(OutOfTime):

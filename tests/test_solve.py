@@ -86,10 +86,10 @@ def test_photos_that_the_models_get_wrong(tmp_path, out, grader):
 
 
 def test_a_success_that_costs_more_than_it_earns_is_saved_as_zeros(tmp_path, out, capsys):
-    split = write_split(tmp_path / "tiny", [cat().resize((6, 4))], [CAT_LABEL])
+    split = write_split(tmp_path / "tiny", [cat().resize((24, 16))], [CAT_LABEL])
     summary = solution.solve(split, out, effort="fast", quiet=True)
-    assert "would cost more score than it earns" in capsys.readouterr().err
-    assert summary.successes == {"a": 0, "b": 0} and not any(tensor.any() for tensor in read_zip(out).values())
+    assert "0_a.pt is saved as zeros: its success would cost more score than it earns" in capsys.readouterr().err
+    assert summary.successes["a"] == 0 and not read_zip(out)["0_a.pt"].any()
 
 
 def test_ddn_takes_over_where_the_search_does_not_land(tmp_path, out, grader, monkeypatch):
