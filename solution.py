@@ -532,16 +532,24 @@ def choose_racers(problem: Problem, plan: Plan, records: Sequence[Record]) -> tu
 
 
 def walk(
-    problem: Problem, delta: Tensor, rivals: Tensor, guarded: Tensor, aim: float, shrinks: Tensor, exact_steps: int = 0
+    problem: Problem,
+    delta: Tensor,
+    rivals: Tensor,
+    guarded: Tensor,
+    aim: float,
+    shrinks: Tensor,
+    exact_steps: int = 0,
+    creep: Tensor | int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Shrink delta towards 0, add momentum, and project back onto the boundary, once for each row of `shrinks`.
 
-    Also estimates the norm at which each row meets its boundary.
+    The first `creep` steps go only part of the way. Also estimates the norm at which each row meets its boundary.
     """
     previous = delta
     for step, shrink in enumerate(shrinks):
         exact = step >= len(shrinks) - exact_steps
         planes = problem.planes(delta, rivals, guarded, aim, exact)
+        planes[0].excess.mul_((step + 1) / torch.as_tensor(creep).clamp(min=step + 1))
         momentum = 0.2 if step > 1 else 0
         target = (delta * (1 + momentum - shrink[:, None])).sub_(previous, alpha=momentum)
         previous, delta = delta, problem.project(target, delta, planes, 4 if exact else 2)
@@ -592,9 +600,12 @@ def search_round(problem: Problem, plan: Plan, records: Sequence[Record], best: 
     guarded |= problem.kept_is_near(delta)
 
     # Large shrinks explore and small ones settle. An answer that keeps its place is stirred less each round.
-    stir = torch.where(beaten, 1, best.new_tensor([1 / max(record.rounds - 1, 1) for record in records]))
+    # Once that gains nothing, it starts afresh and creeps outward, which on the ViT can end in other patches.
+    afresh = ~beaten & rows.new_tensor([record.idle for record in records]).bool()
+    delta[afresh] = 0
+    stir = torch.where(beaten | afresh, 1, best.new_tensor([1 / max(record.rounds - 1, 1) for record in records]))
     shrinks = torch.linspace(0.6, 0.6 / plan.steps / 2, plan.steps, device=best.device)[:, None] * stir
-    delta, _ = walk(problem, delta, rivals, guarded, aim, shrinks, plan.exact_steps)
+    delta, _ = walk(problem, delta, rivals, guarded, aim, shrinks, plan.exact_steps, creep=1 + 11 * afresh)
     delta, grades = land(problem, delta, rivals, guarded, plan)
 
     if len(near := ((clean_leads < FAR) & norms.isinf()).nonzero()[:, 0]):  # the photo may succeed as it is
@@ -704,11 +715,14 @@ class Window:
 
 
 class Batch:
-    """Photos of any sizes, their windows padded to one size. The padding is boxed in at 0."""
+    """Photos of any sizes, their windows padded to one size. The padding is boxed in at 0.
+
+    That size is a multiple of 16, since the CPU's kernels are built, and cached, shape by shape.
+    """
 
     def __init__(self, windows: Sequence[Window]) -> None:
         self.windows = windows
-        self.height, self.width = (max(window.shape[axis] for window in windows) for axis in (1, 2))
+        self.height, self.width = (max(-(-w.shape[axis] // 16) * 16 for w in windows) for axis in (1, 2))
         self.rows = torch.stack([F.pad(w.rows, (0, self.height - w.shape[1])) for w in windows])[:, None]
         self.cols = torch.stack([F.pad(w.cols, (0, self.width - w.shape[2])) for w in windows])[:, None]
         self.clean = torch.stack([preprocess(window.pixels / 255) for window in windows])
@@ -900,6 +914,11 @@ class Row(NamedTuple):
     kind: str
     name: str  # in the work folder
 
+    @property
+    def places(self) -> int:
+        """In a batch. A large photo takes several, which bounds the memory."""
+        return math.ceil(math.prod(self.photo.shape[1:]) / 400_000)
+
 
 class Solver:
     def __init__(self, rows: list[Row], settings: Settings, work: Work, models: Sequence[nn.Module]) -> None:
@@ -931,17 +950,16 @@ class Solver:
         self.bar.update()
 
     def batches(self, rows: list[Row]) -> list[list[Row]]:
-        """Rows of one type and of like size, small photos first. A large photo takes several places."""
+        """Rows of one type and of like size, small photos first."""
         batches: list[list[Row]] = []
         for kind in KINDS:
             room = 0
             for row in sorted((row for row in rows if row.kind == kind), key=lambda row: min(row.photo.shape[1:])):
-                places = math.ceil(math.prod(row.photo.shape[1:]) / 500_000)
-                if places > room:
+                if row.places > room:
                     batches.append([])
                     room = self.batch
                 batches[-1].append(row)
-                room -= places
+                room -= row.places
         return sorted(batches, key=lambda batch: min(batch[0].photo.shape[1:]))
 
     def improve(self, plan: Plan, workers: int, rows: Sequence[Row]) -> None:
@@ -956,7 +974,7 @@ class Solver:
             if records[i].grade:
                 best[i] = batch.flatten([window.shrink(self.work.load(row.name)["delta"]).to(self.device)])[0]
         try:
-            gained = search_round(problem, plan, records, best, self.batch)
+            gained = search_round(problem, plan, records, best, max(1, self.batch // rows[-1].places))
         except torch.OutOfMemoryError:
             self.batch = max(1, min(self.batch, len(rows)) // 2)
             raise

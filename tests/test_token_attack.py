@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from double_agent import token_attack
-from double_agent.tokens.attack import Threat, verify
+from double_agent.tokens.attack import Threat, attack_batch, verify
+from solution import Clock
 
 GREY = torch.full((1, 3, 16, 16), 128 / 255)
 
@@ -55,6 +56,13 @@ def test_the_race_leaves_a_salient_patch_that_cannot_move():
     model = model_of(slopes, 10, image)
     options = [{"method": "paper"}, {"method": "paper", "unclipped": True}, {"method": "race"}]
     assert [token_attack(model, image, [0], patch=8, **o).broken.item() for o in options] == [False, True, True]
+
+
+@pytest.mark.parametrize(("lead", "broken"), [(80, True), (200, False)])
+def test_a_false_alarm_of_the_quick_model_is_no_break(lead, broken):
+    model, quick, one = model_of(torch.ones(3, 16, 16), lead), model_of(torch.ones(3, 16, 16), 1), torch.tensor([1])
+    result = attack_batch(model, GREY, one - 1, one, Threat(8), "race", None, Clock(), quick)
+    assert result.broken.item() == broken and 3 < result.passes.item() <= 101
 
 
 @pytest.mark.parametrize(

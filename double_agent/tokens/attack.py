@@ -14,6 +14,7 @@ from double_agent.solution import STD, Clock, Model, gradient
 METHODS = ("race", "paper")
 PASSES = 101  # for each photo and attack: the clean photo's, and 100 more
 HEATS = ((8, 2), (4, 4), (2, 8), (1, 52))  # (sets of patches still racing, passes for each)
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class TokenResult(NamedTuple):
@@ -58,20 +59,26 @@ class Attack:
         self.low, self.high, self.span = (images - reach).clamp(0, 1), (images + reach).clamp(0, 1), min(2 * reach, 1)
 
     def live(self) -> Tensor:
-        return self.standing.nonzero()[:, 0]
+        return (self.standing & (self.passes < PASSES)).nonzero()[:, 0]
 
     def bound(self, values: Tensor, rows: Tensor) -> Tensor:
         return values if self.threat.unclipped else values.clamp(self.low[rows], self.high[rows])
 
-    def probe(self, values: Tensor, rows: Tensor, loss: Callable[[Tensor, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """One pass, on the 8-bit image nearest to `values`. Gives the loss, which the attack raises, and its slope."""
+    def probe(self, values: Tensor, rows: Tensor, loss: Loss, quick: Model | None = None) -> tuple[Tensor, Tensor]:
+        """One pass, on the 8-bit image nearest to `values`. Gives the loss, which the attack raises, and its slope.
+
+        A break that a `quick` stand-in reports must be confirmed by the model. A false alarm costs a pass.
+        """
         self.clock.spend(len(rows))
         leaf = (values if self.threat.unclipped else to_8_bits(values)).detach().requires_grad_()
-        logits = self.model(leaf.clone())
-        wrong = logits.argmax(1) != self.labels[rows]
-        self.passes[rows] += 1
+        logits, labels = (quick or self.model)(leaf.clone()), self.labels[rows]
+        alarms = logits.argmax(1) != labels
+        wrong = alarms.clone()
+        if quick and alarms.any():
+            wrong[alarms] = self.model(leaf.detach()[alarms]).argmax(1) != labels[alarms]
+        self.passes[rows] += 1 + (alarms & ~wrong & (self.passes[rows] < PASSES - 1))
         self.found[rows[wrong]], self.standing[rows[wrong]] = leaf.detach()[wrong], False
-        losses = loss(logits, self.labels[rows])
+        losses = loss(logits, labels)
         return losses.detach(), torch.zeros_like(leaf) if wrong.all() else gradient(losses, leaf)
 
     def mask(self, chosen: Tensor) -> Tensor:
@@ -91,7 +98,7 @@ class Attack:
                 return
             _, slope = self.probe(values[rows], rows, cross_entropy)
 
-    def race(self, budgets: Tensor) -> None:
+    def race(self, budgets: Tensor, quick: Model | None) -> None:
         """Several sets of patches get a few steps each, and those that raise the loss most get the rest."""
         everyone = self.live()
         _, slope = self.probe(self.images, everyone, rival_margin)
@@ -111,7 +118,7 @@ class Attack:
                         return
                     at = racer[rows], rows
                     values[at] = self.bound(values[at] + self.stride(step, momenta[at], masks[at]), rows)
-                    loss, slope = self.probe(values[at], rows, rival_margin)
+                    loss, slope = self.probe(values[at], rows, rival_margin, quick)
                     momenta[at] = 0.5 * momenta[at] + unit(slope * masks[at])
                     scores[at] = scores[at].maximum(loss)
             taken += steps
@@ -161,13 +168,14 @@ def attack_batch(
     method: str,
     step: Tensor,
     clock: Clock,
+    quick: Model | None = None,
 ) -> TokenResult:
-    """`images` hold 8-bit values, and `budgets` has each one's number of patches."""
+    """`images` hold 8-bit values, `budgets` has each one's patches, and `quick` is the model in low precision."""
     attack = Attack(model, images, labels, threat, clock)
     if method == "paper":
         attack.paper(budgets, step.to(images).view(-1, 1, 1))
     else:
-        attack.race(budgets)
+        attack.race(budgets, None if threat.linf else quick)  # bfloat16 cannot tell neighbouring grey levels apart
     broken, found = ~attack.standing, attack.found
     if len(rows := broken.nonzero()[:, 0]):
         broken[rows] = verify(model, images[rows], found[rows], labels[rows], budgets[rows], threat)

@@ -56,9 +56,10 @@ class ModelStudy:
 
     def attack(self, series: Series, crops: Tensor, labels: Tensor, tokens: list[int]) -> Iterator[Outcome]:
         started, budgets, step = time.monotonic(), labels.new_tensor(tokens), self.victim.paper_step()
-        result = attack_batch(self.network, crops, labels, budgets, series.threat, series.method, step, self.work.clock)
-        changed, seconds_a_pass = series.threat.changed(crops, result.images), (time.monotonic() - started)
-        seconds_a_pass /= int(result.passes.sum())
+        network, threat, clock = self.network, series.threat, self.work.clock
+        result = attack_batch(network, crops, labels, budgets, threat, series.method, step, clock, network.quick)
+        changed = threat.changed(crops, result.images)
+        seconds_a_pass = (time.monotonic() - started) / int(result.passes.sum())
         for image, clean_correct, broken, passes, count in zip(*result, changed, strict=True):
             kept = image if series.threat.unclipped else (image * 255).round().byte()
             yield {

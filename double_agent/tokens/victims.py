@@ -1,6 +1,7 @@
 """A timm model as the attack needs it: its evaluation crop, and its normalisation inside."""
 
 import hashlib
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import timm
 import torch
 from torch import Tensor
 
-from double_agent.solution import InputError, open_image
+from double_agent.solution import InputError, open_image, quick_dtype
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,9 @@ class Network:
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.model((images - self.mean) / self.std)
+
+    def quick(self, images: Tensor) -> Tensor:
+        """In bfloat16, where the hardware has it."""
+        native = quick_dtype(images.device) == torch.bfloat16
+        with torch.autocast(images.device.type, torch.bfloat16) if native else nullcontext():
+            return self(images).float()
