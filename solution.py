@@ -704,11 +704,8 @@ class Window:
         cells = self.cells(self.pixels)
         return cells.amin(2).amin(3) / -255 * self.cell, (1 - cells.amax(2).amax(3) / 255) * self.cell
 
-    def expand(self, delta: Tensor) -> Tensor:
-        """A window's values, which may be padded, as a perturbation of the whole photo."""
-        whole = delta.new_zeros(self.pixels.shape)
-        self.cells(whole).copy_(delta[:, : self.shape[1], None, : self.shape[2], None] / self.cell)
-        return whole
+    def image(self) -> Tensor:
+        return self.pixels.float().div_(255)
 
     def shrink(self, whole: Tensor) -> Tensor:
         return self.cells(whole)[:, :, 0, :, 0] * self.cell
@@ -725,15 +722,19 @@ class Batch:
         self.height, self.width = (max(-(-w.shape[axis] // 16) * 16 for w in windows) for axis in (1, 2))
         self.rows = torch.stack([F.pad(w.rows, (0, self.height - w.shape[1])) for w in windows])[:, None]
         self.cols = torch.stack([F.pad(w.cols, (0, self.width - w.shape[2])) for w in windows])[:, None]
-        self.clean = torch.stack([preprocess(window.pixels / 255) for window in windows])
+        self.clean = torch.stack([preprocess(window.image()) for window in windows])
         self.std, self.quick = self.clean.new_tensor(STD)[:, None, None], quick_dtype(self.clean.device)
 
     def flatten(self, parts: Iterable[Tensor]) -> Tensor:
         padded = [F.pad(part, (0, self.width - part.shape[2], 0, self.height - part.shape[1])) for part in parts]
         return torch.stack(padded).flatten(1)
 
-    def expand(self, delta: Tensor, photo: int) -> Tensor:
-        return self.windows[photo].expand(delta.view(3, self.height, self.width))
+    def expand(self, delta: Tensor, photo: int, onto: Tensor | None = None) -> Tensor:
+        """A row as a perturbation of the whole photo. With `onto`, it is added to that in place."""
+        window, grid = self.windows[photo], delta.view(3, self.height, self.width)
+        whole = delta.new_zeros(window.pixels.shape) if onto is None else onto
+        window.cells(whole).add_(grid[:, : window.shape[1], None, : window.shape[2], None] / window.cell)
+        return whole
 
     def view(self, delta: Tensor, ids: Tensor, exact: bool) -> Tensor:
         """Only the change goes through the matrices, so low precision errs by a share of delta, not of the photo."""
@@ -743,7 +744,7 @@ class Batch:
 
     def true_view(self, delta: Tensor, ids: Tensor) -> Tensor:
         pairs = zip(delta, ids.tolist(), strict=True)
-        images = (self.expand(row, i).add_(self.windows[i].pixels / 255).clamp_(0, 1) for row, i in pairs)
+        images = (self.expand(row, i, onto=self.windows[i].image()).clamp_(0, 1) for row, i in pairs)
         return torch.stack([preprocess(image) for image in images])
 
     def problem(self, fool: Agent, keep: Agent, labels: list[int], clock: Clock) -> Problem:
@@ -1019,7 +1020,7 @@ class Solver:
         published, asked = settings.method == "ddn", settings.steps or 100
         margin = 0.2 if settings.margin is None else settings.margin
         window = Window(read_pixels(photo.path).to(self.device), whole=True)
-        images = (window.pixels / 255).repeat(len(rows), 1, 1, 1)
+        images = window.image().repeat(len(rows), 1, 1, 1)
 
         def leads(images: Tensor) -> tuple[Tensor, Tensor]:
             self.clock.passes += 2 * len(images)
