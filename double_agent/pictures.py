@@ -74,7 +74,7 @@ def chart(x_label: str, y_label: str) -> Axes:
 def finish(axes: Axes) -> str:
     data = io.BytesIO()
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, fontsize=9)
+        axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1))
     axes.figure.savefig(data, format="png", dpi=150)  # type: ignore[union-attr]
     return data_uri("png", data)
 

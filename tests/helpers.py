@@ -34,7 +34,8 @@ def write_split(folder, images, labels):
 
 
 def cats(folder, count):
-    return write_split(folder, [cat().crop((i, 0, 451, 300)) for i in range(count)], [CAT_LABEL] * count)
+    """In grey, where both models are surer of the label."""
+    return write_split(folder, [cat().convert("L").crop((i, 0, 451, 300)) for i in range(count)], [CAT_LABEL] * count)
 
 
 def read_zip(path):
