@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from double_agent.solution import solve
     from double_agent.tokens.attack import TokenResult, token_attack
 
+__version__ = "0.1.0"
 __all__ = ["Disagreement", "TokenResult", "disagree", "solve", "token_attack"]
 
 

@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Sequence
-from importlib import import_module, metadata
+from importlib import import_module
+
+from double_agent import __version__
 
 COMMANDS = {
     "solve": ("solution", "turn a split into a submission"),
@@ -23,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="commands:\n" + "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('double-agent')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `double-agent COMMAND --help`")
     args = parser.parse_args(argv)
