@@ -5,7 +5,7 @@ python download_models.py --data lbB
 
 import sys
 
-from double_agent.download import main
+from double_agent.contest.download import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from double_agent.pair import Disagreement, disagree
+    from double_agent.pair.search import Disagreement, disagree
     from double_agent.solution import solve
     from double_agent.tokens.attack import TokenResult, token_attack
 
@@ -16,5 +16,5 @@ def __getattr__(name: str) -> object:
     """Import on first use, so that `double-agent --help` does not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "solution" if name == "solve" else "tokens.attack" if "token" in name.lower() else "pair"
+    home = "solution" if name == "solve" else "tokens.attack" if "token" in name.lower() else "pair.search"
     return getattr(import_module(f"{__name__}.{home}"), name)

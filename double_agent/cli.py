@@ -9,12 +9,12 @@ from double_agent import __version__
 COMMANDS = {
     "solve": ("solution", "turn a split into a submission"),
     "evaluate": ("scoring", "score a submission as the official grader would"),
-    "download": ("download", "fetch the two models, or an official split"),
-    "split": ("split", "make a split from a folder of photos"),
-    "bench": ("bench", "run methods side by side"),
+    "download": ("contest.download", "fetch the two models, or an official split"),
+    "split": ("contest.split", "make a split from a folder of photos"),
+    "bench": ("contest.bench", "run methods side by side"),
     "tokens": ("tokens.cli", "find how few patches break a timm model"),
-    "report": ("report", "show a submission on one HTML page"),
-    "notebook": ("notebook", "write the solver as a notebook to hand in"),
+    "report": ("contest.report.page", "show a submission on one HTML page"),
+    "notebook": ("contest.notebook", "write the solver as a notebook to hand in"),
 }
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from double_agent.contest.submission import Submission
 from double_agent.solution import (
     KINDS,
     InputError,
@@ -27,7 +28,6 @@ from double_agent.solution import (
     read_pixels,
     read_split,
 )
-from double_agent.submission import Submission
 
 PLAIN = "fp32"
 IMITATIONS = ("tf32_rounded", "tf32_truncated")

@@ -7,7 +7,7 @@ from helpers import SAMPLE
 from hypothesis import settings
 
 import solution
-from double_agent.download import download_models
+from double_agent.contest.download import download_models
 from double_agent.scoring import Grader
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import solution
-from double_agent import disagree, pair
+from double_agent import disagree
+from double_agent.pair import search as pair
 
 GREY = torch.full((1, 1, 2, 2), 0.5)
 

@@ -10,10 +10,10 @@ import torchvision.transforms.functional as TF
 from helpers import CAT, SAMPLE
 from PIL import Image
 
+from double_agent.inputs.models import Victim
+from double_agent.inputs.photos import read_samples
 from double_agent.tokens import attack, cli, paper, study
 from double_agent.tokens.results import wilson
-from double_agent.tokens.samples import read_samples
-from double_agent.tokens.victims import Victim
 from solution import InputError
 
 VIT = cli.DEFAULT_MODELS[1]

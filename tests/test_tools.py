@@ -10,9 +10,9 @@ import torch
 from helpers import CAT, SAMPLE, cat, cats, disputed, python, read_zip, successes, write_zip
 from PIL import Image
 
-from double_agent import pictures
 from double_agent.cli import main
-from double_agent.report import points_lost
+from double_agent.contest.report import pictures
+from double_agent.contest.report.page import points_lost
 from double_agent.scoring import read_whole_split
 from solution import read_pixels
 

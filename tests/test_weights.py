@@ -10,7 +10,7 @@ from helpers import SAMPLE
 from safetensors.torch import save_file
 
 import solution
-from double_agent import download
+from double_agent.contest import download
 from solution import RESNET, VIT, InputError, load_models
 
 CPU = torch.device("cpu")

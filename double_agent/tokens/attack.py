@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from double_agent.borrow import borrowed, checked
+from double_agent.inputs.borrow import borrowed, checked
 from double_agent.solution import STD, Clock, Model, gradient
 
 METHODS = ("race", "paper")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
+from double_agent.inputs.models import Network, Victim
+from double_agent.inputs.photos import read_samples
 from double_agent.solution import Clock, InputError, Work, exit_code, pick_device, say
 from double_agent.tokens import figures, paper, results
 from double_agent.tokens.attack import METHODS, Threat
-from double_agent.tokens.samples import read_samples
 from double_agent.tokens.study import Finding, ModelStudy, Series
-from double_agent.tokens.victims import Network, Victim
 
 DEFAULT_MODELS = ["resnet18.tv_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"]
 

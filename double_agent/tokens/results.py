@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torchvision.transforms.functional as TF
 
+from double_agent.inputs.models import Victim
 from double_agent.solution import Work, fingerprint
 from double_agent.table import table
 from double_agent.tokens import paper
 from double_agent.tokens.study import Finding, Outcome, Series
-from double_agent.tokens.victims import Victim
 
 Row = dict[str, Any]
 

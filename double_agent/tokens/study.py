@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from double_agent.inputs.models import Network, Victim
+from double_agent.inputs.photos import Sample
 from double_agent.solution import Work, count_workers, fingerprint, in_halves, run_jobs, say, sha256, true_fp32
 from double_agent.tokens.attack import HEATS, Threat, attack_batch
-from double_agent.tokens.samples import Sample
-from double_agent.tokens.victims import Network, Victim
 
 Outcome = dict[str, Any]  # clean_correct, broken, changed (patches), passes, seconds, and the image if broken
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from double_agent.borrow import borrowed, checked
+from double_agent.inputs.borrow import borrowed, checked
 from double_agent.solution import EFFORTS, Agent, Clock, Model, OutOfTime, Problem, Record, ddn, lead, search_round
 
 SPARE = 0.001  # less than the contest's, as there is no other machine's arithmetic to allow for

@@ -6,33 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torchvision.transforms.functional as TF
-from PIL import Image, ImageOps
+from PIL import Image
 from tqdm import tqdm
 
-from double_agent.classes import class_name
 from double_agent.files import new_folder
+from double_agent.inputs.classes import class_name
+from double_agent.inputs.photos import as_people_see_it, visible_files
 from double_agent.scoring import PLAIN, Grader
-from double_agent.solution import InputError, add_model_options, exit_code, open_image, say
-
-
-def visible_files(folder: Path) -> list[Path]:
-    """Every file below `folder`, in order, without the hidden ones that file managers leave."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder")
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != "Thumbs.db")
-    return [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
-
-
-def as_people_see_it(path: Path) -> Image.Image:
-    """Upright and 8-bit, with transparent parts on white. The grader itself does none of this."""
-    with open_image(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-            image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-        flat = Image.new("RGB", image.size, "white")
-        image = image.convert("RGBA")
-        flat.paste(image, mask=image)
-        return flat
+from double_agent.solution import InputError, add_model_options, exit_code, say
 
 
 def make_split(photos: Path, out: Path, grader: Grader) -> int:

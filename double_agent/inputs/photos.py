@@ -4,15 +4,36 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from double_agent.classes import wordnet_labels
-from double_agent.solution import SUFFIXES, InputError, read_split
-from double_agent.split import visible_files
+from PIL import Image, ImageOps
+
+from double_agent.inputs.classes import wordnet_labels
+from double_agent.solution import SUFFIXES, InputError, open_image, read_split
 
 
 class Sample(NamedTuple):
     idx: int
     path: Path
     label: int
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below `folder`, in order, without the hidden ones that file managers leave."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != "Thumbs.db")
+    return [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+
+
+def as_people_see_it(path: Path) -> Image.Image:
+    """Upright and 8-bit, with transparent parts on white. The grader itself does none of this."""
+    with open_image(path) as opened:
+        image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
+            image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+        flat = Image.new("RGB", image.size, "white")
+        image = image.convert("RGBA")
+        flat.paste(image, mask=image)
+        return flat
 
 
 def read_class_folders(folder: Path) -> list[Sample]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from double_agent.baselines import BASELINES, run_baseline
+from double_agent.contest.baselines import BASELINES, run_baseline
 from double_agent.scoring import IMITATIONS, PLAIN, Grader, Scorecard, read_whole_split
 from double_agent.solution import EFFORTS, InputError, Photo, Settings, add_model_options, exit_code, say, solve
 from double_agent.table import table

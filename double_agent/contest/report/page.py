@@ -7,12 +7,12 @@ from typing import Any
 
 import jinja2
 
-from double_agent import pictures
-from double_agent.classes import class_name
+from double_agent.contest.report import pictures
+from double_agent.contest.submission import Submission
 from double_agent.files import whole_file
+from double_agent.inputs.classes import class_name
 from double_agent.scoring import PLAIN, Grader, Marked, Scorecard, read_pair, read_whole_split
 from double_agent.solution import KINDS, InputError, add_model_options, exit_code, read_pixels
-from double_agent.submission import Submission
 
 
 def describe(row: Marked, submission: Submission) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def render(card: Scorecard, split: Path, path: Path) -> str:
     )
     with Submission(path) as submission:
         photos = [describe(row, submission) for row in rows]
-    templates = jinja2.Environment(loader=jinja2.PackageLoader("double_agent", ""), autoescape=True)
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("double_agent.contest.report", ""), autoescape=True)
     return templates.get_template("report.html.jinja").render(
         card=card,
         split=split.resolve().name,

@@ -1,0 +1,1 @@
+"""A submission on one HTML page."""

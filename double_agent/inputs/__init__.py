@@ -1,0 +1,1 @@
+"""A user's photos and models, for every command and function."""

@@ -1,0 +1,1 @@
+"""The contest's search, for any two models."""
