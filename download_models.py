@@ -5,7 +5,7 @@ python download_models.py --data lbB
 
 import sys
 
-from double_agent.contest.download import main
+from double_agent.cli import run_command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command("download"))

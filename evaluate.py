@@ -5,9 +5,10 @@ python evaluate.py data/lbB out.zip
 
 import sys
 
-from double_agent.scoring import build_preds, compute_score, main
+from double_agent.cli import run_command
+from double_agent.scoring import build_preds, compute_score
 
 __all__ = ["build_preds", "compute_score"]
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command("evaluate"))

@@ -3,16 +3,11 @@
     python solution.py data/lbB out.zip
 
 For each photo, type A fools ViT-Tiny and leaves ResNet-18 right; type B does the opposite.
-On 100 ImageNet photos and two cores of an AMD EPYC, all 200 succeed at 0.845 of the published DDN
-recipe's norm, inside 600 s. `--effort fast` reaches 0.963 in 45 s, 35 times sooner than DDN.
 It has not yet run on a GPU.
 
-The method: the runner-up is often not the nearest wrong class. So rank many rivals by their
-linearised distance, race the best few, and walk the winner along its decision boundary towards the
-photo. Then land just past the boundary, as the grader's own pipeline sees it.
-
-In reading order: settings, photos, models, the search, DDN, the grader's view, saved work, the
-schedule, the zip, main.
+The first half of this file is the method, and reads without the second: the settings, the grader's
+view, the problem, the judges, the search and DDN. The second half runs it: messages and files, photos,
+models, devices, saved work, the schedule, the zip and main.
 """
 
 import time
@@ -21,23 +16,30 @@ LAUNCHED = time.monotonic()  # before the slow imports, which count against the 
 
 import argparse
 import copy
+import gc
 import hashlib
+import inspect
+import io
 import json
 import math
 import os
 import re
+import select
 import signal
 import sys
 import threading
+import traceback
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
+from itertools import accumulate, chain, count, islice, product, repeat
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Self
+from types import CodeType
+from typing import Any, NamedTuple, Protocol, Self, TextIO, TypeVar
 
 import filelock
 import huggingface_hub
@@ -49,49 +51,808 @@ import torchvision.transforms.functional as TF
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from tqdm import tqdm
 
 # %% Settings
-# The search runs in rounds. Each round is a Plan, and an effort says how many rounds an answer gets.
-# Margins are in logits: a model's lead is its true-class logit less its best other logit.
+# The search runs in rounds, and a Plan says all that a round does. To tune it, change this section.
+# Margins are in logits. A model's *lead* is its true-class logit less its best other logit.
+# A *pass* is one model's forward and backward on one image.
+
+
+class Heat(NamedTuple):
+    """Every start that is still in the race walks for some steps."""
+
+    steps: int
+    shrink: float  # of the first step. Large shrinks explore, and small ones settle
+    survivors: int = 1  # how many of the best go on
+    exact: bool = False  # in fp32, which takes twice the time and finds the last half percent
 
 
 class Plan(NamedTuple):
-    rivals: int  # wrong classes newly ranked by their linearised distance
-    racers: int  # how many of the nearest, not raced before, challenge the answer so far
-    race_steps: int  # steps that each of them gets
-    steps: int  # steps for the winner
-    exact_steps: int  # how many of those, the last, are in full precision
-    aim: float  # how far past the boundary to aim, in units of the spare margin
-    head_start: float = 1.0  # a racer's norm is multiplied by this, as it has had fewer steps than the answer
+    name: str
+    slack: float  # how far an answer may overshoot the margin that it needs. Less is smaller, and slower to land
+    rivals: int = 0  # wrong classes to rank by their distance
+    racers: int = 0  # how many of the nearest get a start
+    sinks: range = range(0)  # which of the ViT's likeliest attention sinks to probe
+    probe_steps: int = 9
+    blocks: range = range(0)  # the blocks whose attention the probes draw
+    ddn_steps: int = 0  # DDN's steps, if its result is a start
+    heats: tuple[Heat, ...] = ()
+    worth: float = 1  # the gain to expect for its time, beside other plans'
 
 
-RUSH = Plan(1, 1, 1, 1, 0, aim=30)  # when even FAST would miss the deadline; checked in fp32 only
-FAST = Plan(8, 1, 1, 4, 0, aim=2.5)
-NORMAL = Plan(10, 4, 3, 14, 3, aim=1.3)
-DEEP = Plan(32, 4, 3, 28, 6, aim=1.2, head_start=0.92)
-EFFORTS = {"fast": 1, "normal": 2, "best": math.inf}  # rounds: FAST, then NORMAL, then DEEP while it gains
+RUSH = Plan("rush", slack=6, rivals=1, racers=1)  # when even the first round would miss the deadline
+RESCUE = Plan("rescue", slack=0.2, ddn_steps=100)  # where the search did not land
+BLOCK_CHOICES = (range(12), range(7, 12), range(11, 12), range(2, 7))  # each finds sinks that the others miss
+SINKS_A_ROUND = 6
+WIDENINGS = 3  # how many times `best` may go through its wide rounds, each time with new starts and a longer finish
 
-SPARE = 0.008  # the margin kept in every arithmetic: four times the scatter between two runs in TF32
-FAR = 0.5  # a margin that neither TF32 nor bfloat16 comes near to undoing
-TOO_COSTLY = 4e-5  # above this norm / 3HW, a success loses more score through PF than it earns
-MAX_PIXELS = 178_956_970  # the grader's Pillow refuses more
-MAX_ASPECT = 100  # long side over short side, which sets the size of the grader's resize
-KINDS = ("a", "b")
+
+def vit_rounds() -> Iterator[Plan]:
+    """The ViT is smooth, but has many basins: its time goes to starts."""
+    heats: tuple[Heat, ...] = (Heat(steps=1, shrink=0.5), Heat(steps=3, shrink=0.4))
+    yield Plan("fast", slack=0.2, rivals=4, racers=2, heats=heats)
+    heats = (Heat(3, 0.4), Heat(12, 0.55))
+    yield Plan("normal", slack=0.02, sinks=range(1), probe_steps=7, blocks=range(7, 12), heats=heats, worth=10)
+    for width in range(1, WIDENINGS + 1):
+        sinks = range(SINKS_A_ROUND * (width - 1), SINKS_A_ROUND * width)
+        heats = (Heat(3, 0.4, survivors=2), Heat(7, 0.45), Heat(10 * width, 0.5), Heat(6, 0.2, exact=True))
+        wide = Plan("wide", slack=0.01, rivals=8, racers=1, sinks=sinks, heats=heats)
+        for number, blocks in enumerate(BLOCK_CHOICES):
+            yield wide._replace(name=f"sinks {width}.{number}", blocks=blocks, worth=1 / width**2 / (1 + number))
+
+
+def resnet_rounds() -> Iterator[Plan]:
+    """ResNet-18 has one basin for each rival, and a rough floor: its time goes to rivals and long walks."""
+    heats: tuple[Heat, ...] = (Heat(steps=3, shrink=0.7),)
+    yield Plan("fast", slack=0.18, rivals=5, racers=1, heats=heats)
+    heats = (Heat(8, 0.9), Heat(3, 0.3, exact=True))
+    yield Plan("normal", slack=0.04, heats=heats, worth=10)
+    for width in range(1, WIDENINGS + 1):
+        heats = (Heat(3, 0.7, survivors=2), Heat(5, 0.6), Heat(12, 0.8), Heat(6, 0.25, exact=True))
+        for number in (2 * width - 1, 2 * width):
+            yield Plan(
+                f"rivals {number}", slack=0.012, rivals=12 * number, racers=4, heats=heats, worth=1.5 / number**2
+            )
+        heats = (Heat(32 * width, 0.7), Heat(20 * width, 0.18, exact=True))
+        yield Plan(f"finish {width}", slack=0.008, heats=heats, worth=0.2 / width**2)
+
+
+ROUNDS = {"a": tuple(vit_rounds()), "b": tuple(resnet_rounds())}
+EFFORTS = {"fast": 1, "normal": 2, "best": None}  # how many of those rounds each has
+PATIENCE = 4  # rounds in a row with no gain, after which an answer is left as it is
+LEAST_GAIN = 0.002  # the share of its norm that a round must save, to count as a gain
+
+PULL_SHARE = 1 / 3  # of a probe's steps: those that draw attention to its token. The others raise the wrong classes
+PROBES_A_START = 4  # only the best of the probes walk
+PULL_MIX = 0.25  # the wrong classes' weight beside the attention, while pulling
+PROBE_REACH = 1.05  # the radius of a probe's sphere, over the best norm so far
+LONG_STRIDE = 0.7  # a probe's step, over that radius
+SHORT_STRIDE = 0.35  # for as many steps at the end as it pulled at the start
+
+NEWTON_STEPS = 2  # to project inside the box of valid pixels
+
+LANDINGS = 12  # tries to satisfy the judges
+LANDING_SHRINK = 0.05  # lets a landing step come back from an overshoot
+BOLDER = 1.5  # each try has this much more slack than the one before
+NEAR = 0.2  # the kept model is guarded once its margin falls below this
+CLEAR = 100.0  # stands for a margin that is of no concern
+
+DDN_STEPS = 100
+DDN_MARGIN = 0.2
+DDN_RADIUS = 0.5
+DDN_GROWTH = 1.05
+HURRIED_GROWTH = 1.3  # not in the published recipe: for a rescue or a shortened run, until a row first succeeds
+
+
+# %% The grader's view
+# The grader adds the perturbation, resizes the photo to 256 and crops it to 224. Resizing and cropping
+# are linear: one small matrix for each axis. Most of a photo's border never reaches the models, so the
+# search works on the visible window alone.
+
+MEAN = [0.485, 0.456, 0.406]
+STD = [0.229, 0.224, 0.225]
+RESIZE = 256
+CROP = 224
+CELL_SIDE = 512  # for each time that this fits into a photo's short side, a cell is one pixel wider
+PAD_TO = 16  # kernels are built, and cached, shape by shape, so windows are padded to a multiple of this
+
+
+def contest_score(successes: int, photos: int, mean_norm: float) -> float:
+    """The score from 0 to 100."""
+    penalty_factor = 1.5 - 1 / (1 + math.exp(-50_000 * mean_norm))
+    return 100 * successes / (2 * photos) * penalty_factor
+
+
+def preprocess(images: Iterable[Tensor]) -> Tensor:
+    """The grader's own pipeline, after its clamp. The images may differ in size."""
+    crops = [TF.center_crop(TF.resize(image, [RESIZE], antialias=True), [CROP]) for image in images]
+    return TF.normalize(torch.stack(crops), MEAN, STD)
+
+
+def axis_matrix(size: int, short: int) -> tuple[Tensor, slice]:
+    """The 224 triangle filters of one axis's resize and crop, and the pixels that they touch."""
+    resized = int(RESIZE * size / short)
+    scale = size / resized
+    offset = round((resized - CROP) / 2)
+    centres = (torch.arange(CROP, dtype=torch.float64) + offset + 0.5) * scale
+    distances = (torch.arange(size) + 0.5 - centres[:, None]).abs()
+    matrix = (1 - distances / max(scale, 1)).relu()
+    seen = matrix.any(0).nonzero()
+    return F.normalize(matrix, p=1).float(), slice(int(seen[0]), int(seen[-1]) + 1)
+
+
+def cell_side(shape: Sequence[int]) -> int:
+    return max(1, min(shape[1:]) // CELL_SIDE)
+
+
+class Window:
+    """The visible part of a photo, as a grid of square cells. In all but large photos a cell is one pixel.
+
+    A cell's value is its pixels' value times its side, so that a grid has the norm of its perturbation.
+    """
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.photo_shape = shape
+        self.cell = cell_side(shape)
+        self.rows, self.row_span = self.axis(shape[1])
+        self.cols, self.col_span = self.axis(shape[2])
+        self.height = self.rows.shape[1]
+        self.width = self.cols.shape[1]
+
+    def axis(self, size: int) -> tuple[Tensor, slice]:
+        matrix, seen = axis_matrix(size, min(self.photo_shape[1:]))
+        cells = math.ceil((seen.stop - seen.start) / self.cell)
+        span = slice(seen.start, seen.start + cells * self.cell)
+        return matrix[:, span].unflatten(1, (cells, self.cell)).sum(2) / math.sqrt(self.cell), span
+
+    def cells(self, image: Tensor) -> Tensor:
+        """A view of the image: 3 x height x cell x width x cell."""
+        return image[:, self.row_span, self.col_span].view(3, self.height, self.cell, self.width, self.cell)
+
+    def box(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """How far each cell may fall and rise before one of its pixels leaves [0, 1]."""
+        darkest = self.cells(pixels).amin(2).amin(3) / 255
+        brightest = self.cells(pixels).amax(2).amax(3) / 255
+        return -darkest * self.cell, (1 - brightest) * self.cell
+
+    def add(self, grid: Tensor, image: Tensor) -> Tensor:
+        """Add a grid to a whole image in place, since a copy of a large photo is costly."""
+        self.cells(image).add_(grid[:, : self.height, None, : self.width, None] / self.cell)
+        return image
+
+
+class Batch:
+    """Photos of any sizes. Their windows are padded to one size, and a perturbation, `delta`, is a flat row."""
+
+    def __init__(self, photos: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        self.windows = [Window(pixels.shape) for pixels in photos]
+        self.height = PAD_TO * math.ceil(max(window.height for window in self.windows) / PAD_TO)
+        self.width = PAD_TO * math.ceil(max(window.width for window in self.windows) / PAD_TO)
+        self.rows = torch.stack([F.pad(w.rows, (0, self.height - w.height)) for w in self.windows]).to(device, dtype)
+        self.cols = torch.stack([F.pad(w.cols, (0, self.width - w.width)) for w in self.windows]).to(device, dtype)
+        joined = torch.cat([pixels.flatten() for pixels in photos]).to(device)  # one transfer serves them all
+        parts = joined.split([pixels.numel() for pixels in photos])
+        self.photos = [part.view(pixels.shape) for part, pixels in zip(parts, photos, strict=True)]
+        self.clean = preprocess(pixels / 255 for pixels in self.photos)
+        self.std = self.clean.new_tensor(STD).view(3, 1, 1)
+
+    def flatten(self, grid: Tensor) -> Tensor:
+        return F.pad(grid, (0, self.width - grid.shape[2], 0, self.height - grid.shape[1])).flatten()
+
+    def unflatten(self, delta: Tensor, photo: int) -> Tensor:
+        window = self.windows[photo]
+        return delta.view(3, self.height, self.width)[:, : window.height, : window.width]
+
+    def box(self) -> tuple[Tensor, Tensor]:
+        """The bounds on delta, which hold the padding at 0."""
+        boxes = [window.box(pixels) for window, pixels in zip(self.windows, self.photos, strict=True)]
+        low = torch.stack([self.flatten(low) for low, _ in boxes])
+        high = torch.stack([self.flatten(high) for _, high in boxes])
+        return low, high
+
+    def quick_view(self, delta: Tensor, ids: Tensor) -> Tensor:
+        """Only the change goes through the matrices, so low precision errs by a share of delta, not of the photo."""
+        grids = delta.to(self.rows.dtype).view(-1, 3, self.height, self.width)
+        change = self.rows[ids, None] @ grids @ self.cols[ids, None].mT
+        return self.clean[ids] + change / self.std
+
+    def true_view(self, delta: Tensor, ids: Tensor) -> Tensor:
+        """What the grader's models would see, to the last bit."""
+
+        def perturbed(row: Tensor, photo: int) -> Tensor:
+            return self.windows[photo].add(self.unflatten(row, photo), self.photos[photo] / 255).clamp_(0, 1)
+
+        return preprocess(map(perturbed, delta, ids.tolist()))
+
+
+# %% The problem
+# The search knows nothing of the contest: only two classifiers and a box of allowed values. Every
+# tensor has a row for each photo. A *margin* is good when positive: for the kept model it is the lead,
+# and for the fooled model minus the lead.
+
 Model = Callable[[Tensor], Tensor]
+ANY = -1  # as a rival: whichever wrong class leads
+FORWARD_PASS = 0.5  # what a judge's look counts for, in passes
+SHORT_PASS = 0.125  # and a backward pass that stops at the features
+ALMOST_ONE = 0.99999
+TINY = 1e-12  # keeps a zero gradient from dividing by zero
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    features: Tensor  # a late layer, through which all that reaches the logits must pass
+    attention: Tensor | None = None  # rows x blocks x patches: how much the class token attends to each
+
+
+class Judge(NamedTuple):
+    model: Model
+    doubt: float  # the most that the arithmetics not yet asked could move a margin
+
+
+class Agent(NamedTuple):
+    """One classifier: a quick form to search with, and judges to say what really succeeds."""
+
+    quick: Callable[[Tensor], Output]
+    exact: Callable[[Tensor], Output]  # the same in full precision
+    judges: Sequence[Judge]
+    head: Tensor | None = None  # the last layer's weights, a row for each class
+    confirm: Sequence[Judge] = ()  # too slow for any but the answers that have passed all the other judges
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Clock:
+    deadline: float = math.inf
+    interrupted: bool = False
+    passes: float = 0
+
+    def left(self) -> float:
+        return 0 if self.interrupted else self.deadline - time.monotonic()
+
+    def spend(self, passes: float) -> None:
+        if self.left() <= 0:
+            raise OutOfTime
+        self.passes += passes
+
+
+class View(Protocol):
+    """What the search needs of its images, as a Batch gives it."""
+
+    def box(self) -> tuple[Tensor, Tensor]: ...
+    def quick_view(self, delta: Tensor, ids: Tensor) -> Tensor: ...
+    def true_view(self, delta: Tensor, ids: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Fool one classifier and keep the other right, with low <= delta <= high."""
+
+    fool: Agent
+    keep: Agent
+    view: View
+    ids: Tensor  # each row's image in the view
+    labels: Tensor
+    low: Tensor
+    high: Tensor
+    guarded: Tensor  # The kept model rarely binds, so only these rows pay for its gradient
+    clock: Clock
+    exact: bool = False  # whether passes use the models' exact forms
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        columns = {name: getattr(self, name)[rows] for name in ("ids", "labels", "low", "high", "guarded")}
+        return replace(self, **columns)
+
+    def run(self, agent: Agent, delta: Tensor) -> Output:
+        self.clock.spend(len(delta))
+        form = agent.exact if self.exact else agent.quick
+        return form(self.view.quick_view(delta, self.ids))
+
+    def kept_lead(self, delta: Tensor) -> Tensor:
+        leads = delta.new_full(self.labels.shape, CLEAR)
+        rows = indices(self.guarded)
+        if len(rows):
+            leads[rows] = lead(self[rows].run(self.keep, delta[rows]).logits, self.labels[rows])
+        return leads
+
+
+def pose(fool: Agent, keep: Agent, view: View, labels: Tensor, clock: Clock) -> Problem:
+    ids = torch.arange(len(labels), device=labels.device)
+    low, high = view.box()
+    return Problem(fool, keep, view, ids, labels, low, high, torch.zeros_like(ids, dtype=torch.bool), clock)
+
+
+def indices(mask: Tensor) -> Tensor:
+    return mask.nonzero()[:, 0]
+
+
+def pick(values: Tensor, columns: Tensor) -> Tensor:
+    """One column from each row."""
+    return values[torch.arange(len(values), device=values.device), columns]
+
+
+def wrong_logits(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.scatter(1, labels[:, None], -math.inf)
+
+
+def lead(logits: Tensor, labels: Tensor) -> Tensor:
+    return pick(logits, labels) - wrong_logits(logits, labels).amax(1)
+
+
+def soft_margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """A smooth stand-in for minus the lead, in which every wrong class has a say."""
+    return wrong_logits(logits, labels).logsumexp(1) - pick(logits, labels)
+
+
+def gradient(values: Tensor, leaf: Tensor, retain: bool = False) -> Tensor:
+    """Rows do not mix, so the gradient of the sum holds each row's own."""
+    return torch.autograd.grad(values.sum(), leaf, retain_graph=retain)[0].nan_to_num(0, 0, 0)
+
+
+# %% The judges
+# A GPU grader runs convolutions in TF32, which keeps 10 bits of each number. We cannot know which of
+# its kernels round and which truncate, so an answer must hold in every mix. The judges try the mixes
+# that do most harm, and leave a margin, their doubt, for the rest.
+
+QUICK_DOUBT = 0.6  # of bfloat16 and TF32 together
+GRADER_DOUBT = 0.001  # of the grader's own call, which confirms every answer on a GPU
+# (the first convolution's arithmetic, the other convolutions', the doubt that remains), in the order of asking
+RESNET_JUDGES = (("fp32", "fp32", 0.3), ("rounded", "truncated", 0.06), ("truncated", "truncated", 0.035))
+VIT_JUDGES = (("fp32", "fp32", 0.12), ("truncated", "fp32", 0.015), ("rounded", "fp32", 0.002))  # it has one only
+TF32_LAST_BIT = 1 << 13  # of the 23 in an fp32 mantissa
+
+
+def to_tf32(values: Tensor, mode: str) -> Tensor:
+    bits = values.view(torch.int32)
+    if mode == "rounded":
+        bits = bits + TF32_LAST_BIT // 2
+    return (bits & -TF32_LAST_BIT).view(torch.float32)
+
+
+def imitate_tf32(model: nn.Module, modes: Iterable[str]) -> nn.Module:
+    """A copy whose convolutions, in order, are "fp32", "rounded" or "truncated"."""
+    model = copy.deepcopy(model)
+    convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    for layer, mode in zip(convolutions, modes, strict=False):
+        if mode != "fp32":
+            layer.weight.data = to_tf32(layer.weight.data, mode)
+            layer.register_forward_pre_hook(lambda _, inputs, mode=mode: to_tf32(inputs[0], mode))
+    return model
+
+
+def ask(problem: Problem, judges: Sequence[Judge], sign: int, inputs: Tensor, rows: Tensor) -> Tensor:
+    """These rows' worst margins, less the last judge's doubt. A row that is beyond doubt skips the later judges."""
+    worst = inputs.new_full(problem.labels.shape, CLEAR)
+    for model, doubt in judges:
+        if len(rows):
+            problem.clock.passes += FORWARD_PASS * len(rows)
+            margins = sign * lead(model(inputs[rows]), problem.labels[rows])
+            worst[rows] = worst[rows].minimum(margins.nan_to_num(-CLEAR))
+            rows = rows[worst[rows].abs() < doubt]
+    return worst - judges[-1].doubt if judges else worst
+
+
+@torch.no_grad()
+def judge(problem: Problem, delta: Tensor) -> Tensor:
+    """Rows x 2: the margin to spare in the fooled model and in the kept one. An answer needs both to be 0 or more."""
+    inputs = problem.view.true_view(delta, problem.ids)
+    rows = torch.arange(len(delta), device=delta.device)
+    fooled = ask(problem, problem.fool.judges, -1, inputs, rows)
+    kept = ask(problem, problem.keep.judges, +1, inputs, rows)
+    passed = indices((fooled >= 0) & (kept >= 0))
+    fooled = fooled.minimum(ask(problem, problem.fool.confirm, -1, inputs, passed))
+    kept = kept.minimum(ask(problem, problem.keep.confirm, +1, inputs, passed))
+    return torch.stack([fooled, kept], 1)
+
+
+# %% The search
+# A round has three stages. `rank` and `probe` propose starts. `walk` moves each along the decision
+# boundary towards the photo, and the best go on. `land` puts the winner just past the boundary, as the
+# judges see it. `search_round`, at the end, puts them together.
+
+
+class Answer(NamedTuple):
+    """The best perturbation so far for one photo and type, and what has been tried."""
+
+    delta: Tensor | None = None
+    norm: float = math.inf
+    guarded: bool = False  # the kept model is near its own boundary
+    raced: tuple[int, ...] = ()  # the rivals that have had a start
+
+
+class Start(NamedTuple):
+    delta: Tensor
+    rivals: Tensor  # the wrong class that each row heads for
+    cost: Tensor  # the lower, the more promising
+
+
+class Planes(NamedTuple):
+    """The margins near `origin`, taken as linear: margins + normals @ (delta - origin)."""
+
+    origin: Tensor
+    margins: Tensor  # rows x planes: the fooled model's, and the kept one's if any row is guarded
+    normals: Tensor  # rows x planes x values
+
+
+def linearise(problem: Problem, delta: Tensor, rivals: Tensor) -> tuple[Planes, Tensor]:
+    """One pass. Also gives the rivals, with ANY settled."""
+    leaf = delta.detach().requires_grad_()
+    logits = problem.run(problem.fool, leaf).logits
+    rivals = torch.where(rivals == ANY, wrong_logits(logits, problem.labels).argmax(1), rivals)
+    margins = [pick(logits, rivals) - pick(logits, problem.labels)]
+    if problem.guarded.any():
+        margins.append(problem.kept_lead(leaf))
+    normals = [gradient(margin, leaf) for margin in margins]
+    return Planes(delta, torch.stack(margins, 1).detach(), torch.stack(normals, 1)), rivals
+
+
+def apply(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Each row's matrix times its vector."""
+    return (matrices @ vectors[:, None].mT).squeeze(2)
+
+
+def least_weights(slopes: Tensor, needed: Tensor) -> Tensor:
+    """The least weights >= 0 with slopes @ weights >= needed, for one plane or two."""
+    own = slopes.diagonal(dim1=1, dim2=2) + TINY
+    if needed.shape[1] == 1:
+        return (needed / own).relu()
+    cross = ALMOST_ONE * slopes[:, 0, 1]  # opposed planes have no solution, but must not give an infinite one
+    determinant = own.prod(1) - cross**2
+    second_if_both_bind = ((own[:, 0] * needed[:, 1] - cross * needed[:, 0]) / determinant).relu()
+    first = ((needed[:, 0] - cross * second_if_both_bind) / own[:, 0]).relu()
+    second = ((needed[:, 1] - cross * first) / own[:, 1]).relu()
+    return torch.stack([first, second], 1)
+
+
+def project(problem: Problem, target: Tensor, planes: Planes, aim: float) -> Tensor:
+    """The point in the box that is nearest to `target`, with every margin at `aim` or more.
+
+    It is the target plus some weight of each normal, clamped to the box. Newton's method finds the weights.
+    """
+    weights = torch.zeros_like(planes.margins)
+    free = target
+    for _ in range(NEWTON_STEPS):
+        point = free.clamp(problem.low, problem.high)
+        shortfall = aim - planes.margins - apply(planes.normals, point - planes.origin)
+        movable = torch.eq(point, free, out=torch.empty_like(point))  # a clamped value does not follow the weights
+        slopes = (planes.normals * movable[:, None]) @ planes.normals.mT
+        weights = least_weights(slopes, shortfall.nan_to_num(0, 0, 0) + apply(slopes, weights))
+        free = target
+        for normal, weight in zip(planes.normals.unbind(1), weights.unbind(1), strict=True):
+            free = free.addcmul(normal, weight[:, None])
+    return free.clamp(problem.low, problem.high)
+
+
+def rank(problem: Problem, plan: Plan, raced: Sequence[Sequence[int]]) -> list[Start]:
+    """A start towards each of the nearest wrong classes that have not raced yet.
+
+    The runner-up is often not the nearest. A class's distance is its gap over its gradient's norm, and
+    the gradient at a late layer tells that nearly as well as the one at the pixels, at a fraction of the cost.
+    """
+    zero = torch.zeros_like(problem.low)
+    leaf = zero.clone().requires_grad_()
+    logits, features, _ = problem.run(problem.fool, leaf)
+    if not logits.isfinite().all():
+        raise ValueError("the model's logits are not finite")
+    margins = logits - pick(logits, problem.labels)[:, None]
+    handicap = torch.zeros(logits.shape)  # sends a class that has raced to the back
+    for row, classes in zip(handicap, raced, strict=True):
+        row[list(classes)] = CLEAR
+    handicap = handicap.to(logits)
+
+    # A first guess, with no backward pass: at the last layer, the gradient is a difference of two weight rows.
+    nearness = margins.detach() - handicap
+    if (head := problem.fool.head) is not None:
+        nearness = nearness / (torch.cdist(head[problem.labels], head) + TINY)
+    pool = wrong_logits(nearness, problem.labels).topk(min(plan.rivals, logits.shape[1] - 1)).indices
+
+    # A short backward pass for each class in that pool.
+    pool_margins = margins.gather(1, pool)
+    problem.clock.spend(SHORT_PASS * pool.numel())
+    late_slopes = torch.stack([gradient(margin, features, retain=True) for margin in pool_margins.T], 1)
+    distances = -pool_margins.detach() / (late_slopes.flatten(2).float().norm(dim=2) + TINY)
+
+    # For the nearest, the rest of that backward pass, and a jump to where the boundary seems to be.
+    starts = []
+    for place in (distances + handicap.gather(1, pool)).argsort(dim=1, stable=True).T[: plan.racers]:
+        normal = gradient(features * pick(late_slopes, place), leaf, retain=True)
+        planes = Planes(zero, pick(pool_margins.detach(), place)[:, None], normal[:, None])
+        delta = project(problem, zero, planes, plan.slack / 2)
+        starts.append(Start(delta, pick(pool, place), cost=pick(distances, place)))
+    return starts
+
+
+def attention_drawn(output: Output, blocks: range) -> Tensor:
+    """Rows x patches. Unlike the attention itself, its log has a slope while the attention is still tiny."""
+    assert output.attention is not None
+    return output.attention[:, blocks.start : blocks.stop].float().clamp(min=TINY).log().mean(1)
+
+
+def probe(problem: Problem, plan: Plan, radius: Tensor) -> list[Start]:
+    """Starts that turn one token into the ViT's attention sink.
+
+    On the way to such an answer the logits barely move, and then fall off a cliff, so `rank` cannot see it.
+    But the attention can be climbed from the start. So try the tokens whose attention is easiest to raise.
+    """
+    inputs = problem.view.quick_view(torch.zeros_like(problem.low), problem.ids).requires_grad_()
+    output = problem.fool.quick(inputs)
+    if output.attention is None:
+        return []
+    problem.clock.spend(len(inputs))
+    slope = gradient(attention_drawn(output, plan.blocks), inputs)  # one backward pass ranks every token
+    side = math.isqrt(output.attention.shape[2])
+    ease = F.adaptive_avg_pool2d(slope.square().sum(1), side).flatten(1)
+    tokens = ease.argsort(dim=1, descending=True)[:, plan.sinks.start : plan.sinks.stop]
+    starts = [climb(problem, plan, token, radius[:, None]) for token in tokens.T]
+    return best_of(starts, math.ceil(len(starts) / PROBES_A_START))
+
+
+def climb(problem: Problem, plan: Plan, token: Tensor, radius: Tensor) -> Start:
+    """On a growing sphere, draw the attention to the token. Then, on the full sphere, raise the wrong classes."""
+    delta = torch.zeros_like(problem.low)
+    pull_steps = math.ceil(PULL_SHARE * plan.probe_steps)
+    for step in range(plan.probe_steps):
+        leaf = delta.requires_grad_()
+        output = problem.run(problem.fool, leaf)
+        gain = soft_margin(output.logits, problem.labels)
+        if step < pull_steps:
+            gain = pick(attention_drawn(output, plan.blocks), token) + PULL_MIX * gain
+        reach = radius * min(1, (step + 1) / pull_steps)
+        stride = LONG_STRIDE if step < plan.probe_steps - pull_steps else SHORT_STRIDE
+        moved = leaf.detach() + stride * reach * F.normalize(gradient(gain, leaf))
+        delta = (reach * F.normalize(moved)).clamp(problem.low, problem.high)
+    return Start(delta, torch.full_like(token, ANY), lead(output.logits.detach(), problem.labels))
+
+
+def walk(problem: Problem, start: Start, heat: Heat, aim: float) -> Start:
+    """Each step shrinks delta towards 0, and projects it back onto the boundary.
+
+    The cost is the norm at which the last pass saw the boundary.
+    """
+    delta, rivals, _ = start
+    problem = replace(problem, exact=heat.exact)
+    for step in range(heat.steps):
+        shrink = heat.shrink * (1 - step / heat.steps)
+        planes, rivals = linearise(problem, delta, rivals)
+        delta = project(problem, (1 - shrink) * delta, planes, aim)
+    distance = -planes.margins[:, 0] / (planes.normals[:, 0].norm(dim=1) + TINY)
+    return Start(delta, rivals, cost=planes.origin.norm(dim=1) + distance)
+
+
+def best_of(starts: Sequence[Start], number: int) -> list[Start]:
+    """In each row, this number of starts of the lowest cost."""
+    if len(starts) <= number:
+        return list(starts)
+    delta, rivals, cost = (torch.stack(column, 1) for column in zip(*starts, strict=True))
+    places = cost.argsort(dim=1, stable=True).T[:number]
+    return [Start(pick(delta, place), pick(rivals, place), pick(cost, place)) for place in places]
+
+
+def land(problem: Problem, delta: Tensor, slack: float, tries: int = LANDINGS) -> list[Answer]:
+    """Short steps on the judges' own margins, until they pass delta with no more than `slack` to spare."""
+    best = torch.zeros_like(delta)
+    norms = delta.new_full(problem.labels.shape, math.inf)
+    guarded = problem.guarded.clone()
+    rows = torch.arange(len(delta), device=delta.device)
+    with suppress(OutOfTime):  # what has landed by then is kept
+        for tries_left in reversed(range(tries)):
+            margins = judge(problem, delta)
+            spare = margins.amin(1)
+            better = indices((spare >= 0) & (delta.norm(dim=1) < norms[rows]))
+            best[rows[better]] = delta[better]
+            norms[rows[better]] = delta[better].norm(dim=1)
+            guarded[rows] |= margins[:, 1] < NEAR
+
+            again = indices((spare < 0) | ((spare > slack) & (norms[rows] > 0)))
+            if not len(again) or not tries_left:
+                break
+            problem = replace(problem, guarded=guarded[rows])[again]
+            rows = rows[again]
+            planes, _ = linearise(problem, delta[again], torch.full_like(rows, ANY))
+            planes = planes._replace(margins=margins[again, : planes.margins.shape[1]])
+            delta = project(problem, (1 - LANDING_SHRINK) * planes.origin, planes, slack / 2)
+            slack *= BOLDER
+    return list(map(Answer, best.cpu(), norms.tolist(), guarded.tolist()))
+
+
+def stack_deltas(answers: Sequence[Answer], like: Tensor) -> Tensor:
+    blank = torch.zeros(like.shape[1:])
+    return torch.stack([blank if answer.delta is None else answer.delta for answer in answers]).to(like)
+
+
+def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer]) -> list[Answer]:
+    """For each row, the smaller of its answer so far and this round's."""
+    zero = torch.zeros_like(problem.low)
+    norms = zero.new_tensor([answer.norm for answer in answers])
+    anyone = torch.full_like(problem.labels, ANY)
+    problem = replace(problem, guarded=problem.guarded.new_tensor([answer.guarded for answer in answers]))
+
+    racers = rank(problem, plan, [answer.raced for answer in answers]) if plan.racers else []
+    starts = list(racers)
+    if plan.ddn_steps:
+        starts.append(Start(rescue(problem, plan.ddn_steps), anyone, norms))
+    if plan.sinks:
+        starts += probe(problem, plan, PROBE_REACH * norms.nan_to_num(posinf=DDN_RADIUS))
+    if not starts or norms.isfinite().any():  # the answer so far defends its place
+        starts.append(Start(stack_deltas(answers, like=zero), anyone, norms))
+
+    aim = problem.fool.judges[-1].doubt + plan.slack / 2
+    for heat in plan.heats:
+        starts = best_of([walk(problem, start, heat, aim) for start in starts], heat.survivors)
+    landed = land(problem, starts[0].delta, plan.slack)
+
+    found = [[old, new] for old, new in zip(answers, landed, strict=True)]
+    if racers and len(rows := indices(racers[0].cost <= 0)):  # the photo may succeed as it is
+        for row, untouched in zip(rows.tolist(), land(problem[rows], zero[rows], plan.slack, tries=1), strict=True):
+            found[row].append(untouched)
+    raced = [start.rivals.tolist() for start in racers]
+    results = []
+    for row, candidates in enumerate(found):
+        best = min(candidates, key=lambda answer: answer.norm)  # with no success, the old answer and its None
+        tried = answers[row].raced + tuple(rivals[row] for rivals in raced)
+        results.append(Answer(best.delta, best.norm, landed[row].guarded, tried))
+    return results
+
+
+# %% DDN
+# Decoupled Direction and Norm (Rony et al., 2019), as published for this contest. It is the yardstick,
+# and it takes over where the search does not land.
+
+
+def ddn(
+    leads: Callable[[Tensor], tuple[Tensor, Tensor]],
+    low: Tensor,
+    high: Tensor,
+    steps: int = DDN_STEPS,
+    margin: float = DDN_MARGIN,
+    radius: float = DDN_RADIUS,
+    first_growth: float = DDN_GROWTH,
+) -> Iterator[Tensor]:
+    """After each step, each row's smallest success so far, or zeros. The caller says when to stop.
+
+    `leads` maps delta to the fooled model's lead and the kept one's.
+    """
+    delta = torch.zeros_like(low)
+    best = torch.zeros_like(low)
+    radii = low.new_full((len(low), 1), radius)
+    smallest = low.new_full((len(low), 1), math.inf)
+    for step in count():
+        leaf = delta.detach().requires_grad_()
+        fooled, kept = leads(leaf)
+        success = ((kept > margin) & (fooled < -margin))[:, None]
+        norm = delta.norm(dim=1, keepdim=True)
+        better = success & (norm < smallest)
+        best = torch.where(better, delta, best)
+        smallest = torch.where(better, norm, smallest)
+        yield best
+
+        loss = (fooled + margin).relu() + (margin - kept).relu()
+        alpha = 0.05 + 0.225 * (1 + math.cos(math.pi * step / steps))
+        delta = delta - alpha * radii * F.normalize(gradient(loss, leaf))
+        growth = torch.where(smallest.isinf(), first_growth, DDN_GROWTH)
+        radii = radii * torch.where(success, 2 - DDN_GROWTH, growth)
+        delta = (radii * F.normalize(delta)).clamp(low, high)
+
+
+def rescue(problem: Problem, steps: int) -> Tensor:
+    """DDN on the search's own problem, for as many of its steps as there is time for."""
+    problem = replace(problem, exact=True)
+
+    def leads(delta: Tensor) -> tuple[Tensor, Tensor]:
+        return lead(problem.run(problem.fool, delta).logits, problem.labels), problem.kept_lead(delta)
+
+    best = torch.zeros_like(problem.low)
+    run = ddn(leads, problem.low, problem.high, steps, first_growth=HURRIED_GROWTH)
+    with suppress(OutOfTime):
+        for _ in range(steps):
+            best = next(run)
+    return best
+
+
+# %% Messages and files
+# Here the second half begins: nothing below changes what the search finds.
+# The log serves the result, so no fault in it may stop a run. A file appears whole or not at all.
+
+STATUS_WIDTH = 79
+STATUS_SECONDS = 20  # between two lines of progress in a log or a notebook
+RENAME_WAITS = (0.1, 0.3, 0.6)  # seconds. On Windows a virus scanner may hold a new file for a moment
 
 
 class InputError(Exception):
     """Something that the user can put right. The message names the cause."""
 
 
+def emit(stream: TextIO | None, text: str) -> None:
+    """Write text, unless the stream is closed, broken or no longer read."""
+    if stream is None:
+        return
+    with suppress(OSError, ValueError, TypeError):  # only a real file on a Unix can be asked
+        if not select.select([], [stream], [], 0.2)[1]:
+            return
+    try:
+        encoding = stream.encoding or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
+    except (OSError, ValueError):
+        with suppress(OSError, ValueError):  # or Python would fail again as it exits, and change the exit code
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def on_terminal() -> bool:
+    return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+
+
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    """A line on stderr. On a terminal it covers the line of progress."""
+    emit(sys.stderr, message.ljust(STATUS_WIDTH if on_terminal() else 0) + "\n")
 
 
-def contest_score(successes: int, photos: int, mean_norm: float) -> float:
-    """The score from 0 to 100."""
-    return 100 * successes / (2 * photos) * (1.5 - 1 / (1 + math.exp(-50_000 * mean_norm)))
+def show(result: str) -> None:
+    emit(sys.stdout, result + "\n")
+
+
+class Status:
+    """One line of progress, rewritten in place on a terminal. Elsewhere it is a plain line now and then."""
+
+    def __init__(self, quiet: bool) -> None:
+        self.quiet = quiet
+        self.shown = time.monotonic()
+
+    def update(self, text: str) -> None:
+        if not self.quiet and on_terminal():
+            emit(sys.stderr, text[:STATUS_WIDTH].ljust(STATUS_WIDTH) + "\r")
+        elif not self.quiet and text and time.monotonic() > self.shown + STATUS_SECONDS:
+            self.shown = time.monotonic()
+            say(text)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_output(path: Path, kind: str, is_kind: Callable[[Path], object]) -> None:
+    """An output may replace only an empty file or one of its own kind, and so never an input."""
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: the folder {path.parent} is read-only")
+    if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+        raise InputError(f"cannot write {path}: it is a folder, a device or a read-only file")
+    if path.exists() and path.stat().st_size and not is_kind(path):
+        raise InputError(f"{path} is not {kind}, so it is left as it is; choose another name")
+
+
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A hidden file beside `path`, which is gone when the block ends."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        yield draft
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides a full disk
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(f"cannot write {path}: {cause}") from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def rename(draft: Path, path: Path) -> Path:
+    for seconds in RENAME_WAITS:
+        with suppress(PermissionError):
+            return draft.replace(path)
+        time.sleep(seconds)
+    return draft.replace(path)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """A draft to write to, which takes the name `path` if the block ends without an error."""
+    with draft_of(path) as draft:
+        yield draft
+        rename(draft, path)
 
 
 # %% Photos
@@ -99,6 +860,8 @@ def contest_score(successes: int, photos: int, mean_norm: float) -> float:
 # costs only itself. Pixels are read exactly as the grader reads them.
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
+MAX_PIXELS = 178_956_970  # the grader's Pillow refuses more
+MAX_ASPECT = 100  # long side over short side, which sets the size of the grader's resize
 
 
 class Photo(NamedTuple):
@@ -168,9 +931,11 @@ def read_split(folder: Path) -> tuple[list[Photo], list[str]]:
 
 
 # %% Models
-# Each model comes in three forms: a quick one for most steps, an exact one for the last few, and
-# the unmodified one as the judge. A CUDA grader runs convolutions in TF32, so there are two more
-# judges that imitate it: we do not know whether its kernels round or truncate.
+# The weights are found, checked and loaded here. Each model then becomes an Agent: a rearranged form
+# that is quick to search with, and copies that judge.
+
+CPU = torch.device("cpu")
+VIT_LATE_BLOCK = 6  # `rank` stops its backward passes here. Any later, and it ranks worse
 
 
 class Weights(NamedTuple):
@@ -192,12 +957,7 @@ VIT = Weights(
     "fecf81b492bd13ee7a5297cb74d1d417aac8bf7e1b7d96aed89c4691984587ed",
     53.862,
 )
-GET_WEIGHTS = "Run `python download_models.py DIR` on a machine with network, and pass `--models DIR`."
-
-
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+GET_WEIGHTS = "Run `python download_models.py DIR` on a machine with network, and set MODELS_DIR to that folder."
 
 
 def download(weights: Weights) -> Path:
@@ -217,12 +977,17 @@ def download(weights: Weights) -> Path:
     return path
 
 
-def load_weights(model: nn.Module, weights: Weights, folder: str | Path | None) -> nn.Module:
+def find_weights(weights: Weights, folder: str | Path | None) -> Path:
     named = folder or os.environ.get("MODELS_DIR")
     found = [path for name in weights.names if (path := Path(named or "models", name)).is_file()]
     if named and not found:
         raise InputError(f"{named} has neither {' nor '.join(weights.names)}. {GET_WEIGHTS}")
-    path = found[0] if found else download(weights)
+    return found[0] if found else download(weights)
+
+
+def load_weights(weights: Weights, path: Path) -> nn.Module:
+    with torch.device("meta"):
+        model = torchvision.models.resnet18() if weights == RESNET else timm.create_model("vit_tiny_patch16_224")
     try:
         state = torch.load(path, "cpu", weights_only=True) if path.suffix == ".pth" else load_file(path)
         model.load_state_dict(state, assign=True)
@@ -237,57 +1002,12 @@ def load_weights(model: nn.Module, weights: Weights, folder: str | Path | None) 
 
 def load_models(folder: str | Path | None, device: torch.device) -> tuple[nn.Module, nn.Module]:
     """ResNet-18 and ViT-Tiny, unmodified."""
-    with torch.device("meta"):
-        resnet, vit = torchvision.models.resnet18(), timm.create_model("vit_tiny_patch16_224")
-    return load_weights(resnet, RESNET, folder).to(device), load_weights(vit, VIT, folder).to(device)
+    resnet = load_weights(RESNET, find_weights(RESNET, folder))
+    vit = load_weights(VIT, find_weights(VIT, folder))
+    return resnet.to(device), vit.to(device)
 
 
-def pick_device(name: str | None) -> torch.device:
-    if name is None and torch.cuda.is_available():
-        name = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    try:
-        return torch.zeros(1, device=name or ("mps" if torch.backends.mps.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from error
-
-
-@contextmanager
-def true_fp32() -> Iterator[None]:
-    """Turn TF32 off on CUDA, where convolutions use it by default."""
-    backends: Any = torch.backends
-    before = backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision
-    backends.cudnn.conv.fp32_precision = backends.cuda.matmul.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision = before
-
-
-def imitate_tf32(model: nn.Module, rounded: bool) -> nn.Module:
-    """A copy whose convolutions see only 10 mantissa bits of their inputs and weights."""
-
-    def cut(values: Tensor) -> Tensor:
-        bits = values.view(torch.int32)
-        return ((bits + 0x1000 if rounded else bits) & -0x2000).view(torch.float32)
-
-    model = copy.deepcopy(model)
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d):
-            layer.weight.data = cut(layer.weight.data)
-            layer.register_forward_pre_hook(lambda _, inputs: cut(inputs[0]))
-    return model
-
-
-def quick_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it. Emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        native = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return torch.bfloat16 if native else torch.float32
-
-
-def quick_resnet(resnet: nn.Module, dtype: torch.dtype) -> Model:
+def quick_resnet(resnet: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Output]:
     """Batch norm folded away. The stem stays in fp32: in bfloat16, max pooling picks among false ties."""
     net: Any = copy.deepcopy(resnet)
     for parent in list(net.modules()):
@@ -295,594 +1015,778 @@ def quick_resnet(resnet: nn.Module, dtype: torch.dtype) -> Model:
             if isinstance(getattr(parent, norm, None), nn.BatchNorm2d):
                 setattr(parent, conv, nn.utils.fuse_conv_bn_eval(getattr(parent, conv), getattr(parent, norm)))
                 setattr(parent, norm, nn.Identity())
-    body = nn.Sequential(net.layer1, net.layer2, net.layer3, net.layer4).to(dtype)
+    early = nn.Sequential(net.layer1, net.layer2, net.layer3).to(dtype)
+    late = net.layer4.to(dtype)
     # The 7 x 7 stride-2 stem is a 4 x 4 convolution on 2 x 2 blocks, whose backward pass is far quicker.
     stem = F.pixel_unshuffle(F.pad(net.conv1.weight, (1, 0, 1, 0)), 2)
 
-    def forward(x: Tensor) -> Tensor:
+    def forward(x: Tensor) -> Output:
         x = F.pixel_unshuffle(F.pad(x, (4, 2, 4, 2)), 2).contiguous(memory_format=torch.channels_last)
-        x = net.maxpool(F.conv2d(x, stem, net.conv1.bias)).relu().to(dtype)
-        return net.fc(body(x).float().mean((2, 3)))
+        x = net.maxpool(F.conv2d(x, stem, net.conv1.bias)).relu()
+        features = early(x.to(dtype))
+        return Output(net.fc(late(features).float().mean((2, 3))), features)
 
     return forward
 
 
-def quick_vit(vit: Any, dtype: torch.dtype) -> Model:
+def quick_vit(vit: Any, dtype: torch.dtype) -> Callable[[Tensor], Output]:
     """Plain matrix products, which at 197 tokens beat the CPU's fused attention and strided convolution."""
-    blocks, embed = copy.deepcopy(vit.blocks).to(dtype), vit.patch_embed.proj
-    patch_weight = embed.weight.flatten(1).to(dtype)
+    blocks = copy.deepcopy(vit.blocks).to(dtype)
+    embed = vit.patch_embed.proj
 
-    def forward(x: Tensor) -> Tensor:
-        patches = x.to(dtype).reshape(-1, 3, 14, 16, 14, 16).permute(0, 2, 4, 1, 3, 5).reshape(-1, 196, 768)
-        x = torch.cat([vit.cls_token.expand(len(x), 1, -1), F.linear(patches, patch_weight) + embed.bias], 1)
-        x = (x + vit.pos_embed).to(dtype)
-        for block in blocks:
+    def forward(x: Tensor) -> Output:
+        patches = x.reshape(-1, 3, 14, 16, 14, 16).permute(0, 2, 4, 1, 3, 5).reshape(-1, 196, 768)
+        tokens = F.linear(patches, embed.weight.flatten(1), embed.bias)  # in fp32, which halves the quick form's error
+        x = (torch.cat([vit.cls_token.expand(len(x), 1, -1), tokens], 1) + vit.pos_embed).to(dtype)
+        attention = []
+        for number, block in enumerate(blocks):
+            if number == VIT_LATE_BLOCK:
+                features = x
             query, key, value = block.attn.qkv(block.norm1(x)).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)
             if block is blocks[-1]:  # only the class token reaches the head
-                x, query = x[:, :1], query[:, :, :1]
-            x = x + block.attn.proj(((query / 8 @ key.mT).softmax(-1) @ value).transpose(1, 2).flatten(2))
+                x = x[:, :1]
+                query = query[:, :, :1]
+            weights = (block.attn.scale * query @ key.mT).softmax(-1)
+            attention.append(weights[:, :, 0, 1:])
+            x = x + block.attn.proj((weights @ value).transpose(1, 2).flatten(2))
             x = x + block.mlp(block.norm2(x))
-        return vit.head(vit.norm(x[:, 0].float()))
+        return Output(vit.head(vit.norm(x[:, 0].float())), features, torch.stack(attention, 1).sum(2))
 
     return forward
 
 
-class Agent(NamedTuple):
-    quick: Model
-    exact: Model
-    judge: Model
-    imitations: Sequence[Model] = ()  # of TF32: truncated, then rounded
+class Pointwise(nn.Linear):
+    """A linear layer as a 1 x 1 convolution. The idle dilation sends it to oneDNN, which on AMD's CPUs beats MKL."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        image = x.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        result = F.conv2d(image, self.weight[:, :, None, None], self.bias, dilation=2)
+        return result.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
-def make_agent(model: nn.Module, speed_up: Callable[[Any, torch.dtype], Model], device: torch.device) -> Agent:
-    model = copy.deepcopy(model).to(memory_format=torch.channels_last)
-    imitations = imitate_tf32(model, rounded=False), imitate_tf32(model, rounded=True)
-    return Agent(speed_up(model, quick_dtype(device)), speed_up(model, torch.float32), model, imitations)
+class Engine(NamedTuple):
+    """A way to compute. If one fails, a plainer one takes over."""
+
+    device: torch.device
+    quick: bool  # whether it uses the rearranged models and low precision
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.quick and has_bfloat16(self.device) else torch.float32
+
+    def __str__(self) -> str:
+        name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
+        return f"{self.device}{name}" + ("" if self.quick else " with the plain models")
 
 
-# %% The search
-# It knows nothing of the contest: only two classifiers and a box of allowed values. Every tensor has
-# a row per attempt, so photos and rivals share a batch. A perturbation, `delta`, is a flat row.
-
-FAILED, FP32_ONLY, SAFE = range(3)  # an answer's grade
-
-
-class OutOfTime(Exception):
-    pass
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware, that is. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+    return False
 
 
-@dataclass
-class Clock:
-    deadline: float = math.inf
-    interrupted: bool = False
-    passes: float = 0  # a pass is one model's forward and backward on one row
+@contextmanager
+def convolutions_in(precision: str) -> Iterator[None]:
+    """Either "ieee", which is true fp32, or "tf32", torch's default on CUDA. Matrix products stay in fp32.
 
-    def left(self) -> float:
-        return 0 if self.interrupted else self.deadline - time.monotonic()
-
-    def spend(self, passes: float) -> None:
-        if self.left() <= 0:
-            raise OutOfTime
-        self.passes += passes
-
-
-@dataclass
-class Record:
-    """What is known of one photo and type, besides its best perturbation."""
-
-    grade: int = FAILED
-    norm: float = math.inf
-    reached: bool = False
-    rescued: bool = False  # DDN has had its turn
-    rounds: int = 0
-    idle: int = 0  # rounds in a row that gained next to nothing
-    distances: dict[int, float] = field(default_factory=dict)  # by ranked rival; infinite once it has raced
-
-    def offer(self, grade: int, norm: float) -> bool:
-        """Take an answer if it is safer, or as safe and smaller."""
-        better = grade > FAILED and (grade, -norm) > (self.grade, -self.norm)
-        if better:
-            self.grade, self.norm = grade, norm
-        return better
-
-    def next_plan(self, effort: str) -> Plan | None:
-        if self.rounds >= EFFORTS[effort] or self.idle >= 2 or (self.grade, self.norm) == (SAFE, 0):
-            return None
-        return (FAST, NORMAL, DEEP)[min(self.rounds, 2)]
-
-
-def lead(logits: Tensor, labels: Tensor) -> Tensor:
-    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -math.inf).amax(1)
-
-
-def gradient(values: Tensor, leaf: Tensor, retain: bool = False) -> Tensor:
-    return torch.autograd.grad(values.sum(), leaf, retain_graph=retain)[0].nan_to_num_(0, 0, 0)
-
-
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    return torch.linalg.vecdot(a, b)
-
-
-class Plane(NamedTuple):
-    """A constraint, linearised at some `origin`: excess + <normal, delta - origin> <= 0."""
-
-    excess: Tensor
-    normal: Tensor
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Fool one classifier and keep the other right, with low <= delta <= high."""
-
-    fool: Agent
-    keep: Agent | None
-    view: Callable[[Tensor, Tensor, bool], Tensor]  # (delta, ids, exact) to the models' input, differentiably
-    true_view: Callable[[Tensor, Tensor], Tensor]  # (delta, ids) to the judges' input
-    ids: Tensor  # the image of each row
-    labels: Tensor
-    low: Tensor
-    high: Tensor
-    clock: Clock
-    spare: float = SPARE
-
-    def __getitem__(self, rows: Tensor) -> Self:
-        return replace(self, ids=self.ids[rows], labels=self.labels[rows], low=self.low[rows], high=self.high[rows])
-
-    def logits(self, agent: Agent, delta: Tensor, exact: bool = False) -> Tensor:
-        self.clock.spend(len(delta) * (1 if delta.requires_grad else 0.5))
-        with torch.set_grad_enabled(delta.requires_grad):
-            return (agent.exact if exact else agent.quick)(self.view(delta, self.ids, exact))
-
-    def kept_is_near(self, delta: Tensor) -> Tensor:
-        """The kept model rarely binds, so only these rows pay for its gradient."""
-        if self.keep is None:
-            return torch.zeros_like(self.ids, dtype=torch.bool)
-        return lead(self.logits(self.keep, delta), self.labels) < FAR
-
-    def planes(self, delta: Tensor, rivals: Tensor, guarded: Tensor, aim: float, exact: bool = False) -> list[Plane]:
-        """The rival must beat the label in the fooled model; in guarded rows, the kept model must lead."""
-        leaf = delta.detach().requires_grad_()
-        ours, theirs = self.logits(self.fool, leaf, exact).gather(1, torch.stack([self.labels, rivals], 1)).T
-        planes = [Plane((ours - theirs).detach() + aim, gradient(ours - theirs, leaf))]
-        if self.keep and guarded.any():
-            planes.append(Plane(-torch.ones_like(ours), torch.zeros_like(delta)))
-            leaf = delta[guarded].requires_grad_()
-            excess = aim - lead(self[guarded].logits(self.keep, leaf, exact), self.labels[guarded])
-            planes[1].excess[guarded], planes[1].normal[guarded] = excess.detach(), gradient(excess, leaf)
-        return planes
-
-    def project(self, target: Tensor, origin: Tensor, planes: list[Plane], iterations: int = 2) -> Tensor:
-        """The point nearest to `target` that is in the box and behind the planes.
-
-        It is clamp(target - sum(weight * normal)) for some weights >= 0, which Newton's method finds.
-        """
-        offsets = torch.stack([plane.excess.nan_to_num(0, 0, 0) - dot(plane.normal, origin) for plane in planes], 1)
-        weights, free = torch.zeros_like(offsets), target
-        for _ in range(iterations):
-            point = free.clamp(self.low, self.high)
-            movable = torch.eq(point, free, out=torch.empty_like(point))
-            slopes = torch.stack([dot(movable * p.normal, q.normal) for p in planes for q in planes], 1)
-            slopes = slopes.unflatten(1, (len(planes), -1))
-            excess = offsets + torch.stack([dot(plane.normal, point) for plane in planes], 1)
-            weights, free = solve_weights(slopes, excess + dot(slopes, weights[:, None])), target
-            for plane, weight in zip(planes, weights.T, strict=True):
-                free = free.addcmul(plane.normal, weight[:, None], value=-1)
-        return free.clamp(self.low, self.high)
-
-    @torch.no_grad()
-    def margins(self, delta: Tensor, tf32: bool, needed: float) -> Tensor:
-        """Each row's worst margin before the judges: column 0 for the fooled model, 1 for the kept one.
-
-        A row leaves at its first margin below `needed`, so the likeliest to fail, truncation, goes first.
-        """
-        inputs, worst = self.true_view(delta, self.ids), delta.new_full((len(delta), 2), math.inf)
-
-        def ask(side: int, judges: Sequence[Model], unless_beyond: float = math.inf) -> None:
-            for judge in judges:
-                rows = ((worst.amin(1) >= needed) & (worst[:, side] <= unless_beyond)).nonzero()[:, 0]
-                if len(rows):
-                    self.clock.passes += len(rows) / 2
-                    margin = lead(judge(inputs[rows]), self.labels[rows]) * (1 if side else -1)
-                    worst[rows, side] = worst[rows, side].minimum(margin.nan_to_num(-math.inf))
-
-        imitations = self.fool.imitations if tf32 else ()
-        ask(0, [*imitations[:1], self.fool.judge])
-        ask(0, imitations[1:], FAR)
-        if self.keep:
-            ask(1, [self.keep.judge])
-            ask(1, self.keep.imitations if tf32 else (), FAR)
-        return worst
-
-    def grade(self, delta: Tensor) -> Tensor:
-        grades = SAFE * (self.margins(delta, True, self.spare).amin(1) >= self.spare)
-        if len(rest := (grades == FAILED).nonzero()[:, 0]):
-            grades[rest] = FP32_ONLY * (self[rest].margins(delta[rest], False, 0).amin(1) > self.spare / 40)
-        return grades
-
-
-def solve_weights(slopes: Tensor, excess: Tensor) -> Tensor:
-    """The least weights >= 0 with slopes @ weights >= excess, for one plane or two."""
-    own = slopes.diagonal(dim1=1, dim2=2) + 1e-12
-    if excess.shape[1] == 1:
-        return (excess / own).relu()
-    cross = 0.99999 * slopes[:, 0, 1]  # opposed planes have no solution, but must not give an infinite one
-    second = ((own[:, 0] * excess[:, 1] - cross * excess[:, 0]) / (own.prod(1) - cross**2)).relu()
-    first = ((excess[:, 0] - cross * second) / own[:, 0]).relu()
-    return torch.stack([first, ((excess[:, 1] - cross * first) / own[:, 1]).relu()], 1)
-
-
-def choose_racers(problem: Problem, plan: Plan, records: Sequence[Record]) -> tuple[Tensor, Tensor]:
-    """Rank the likeliest unranked classes by gap / |gradient|. Gives the nearest, and the photos' own leads."""
-    leaf = torch.zeros_like(problem.low).requires_grad_()
-    logits = problem.logits(problem.fool, leaf)  # one forward pass serves every rival
-    gaps = logits.gather(1, problem.labels[:, None]) - logits
-    labels, orders = problem.labels.tolist(), gaps.argsort(dim=1, stable=True).tolist()
-    for record, label in zip(records, labels, strict=True):
-        record.distances[label] = math.inf
-    fresh = [[c for c in order if c not in record.distances] for order, record in zip(orders, records, strict=True)]
-    pool = torch.tensor([row[: min(plan.rivals, *map(len, fresh))] for row in fresh]).to(problem.labels)
-    distances = torch.zeros_like(pool, dtype=leaf.dtype)
-    for column, gap in enumerate(gaps.gather(1, pool).T if plan.rivals > 1 else ()):
-        problem.clock.spend(len(leaf) / 2)
-        distances[:, column] = gap.detach() / (gradient(gap, leaf, retain=True).norm(dim=1) + 1e-12)
-    racers = []
-    for record, classes, values in zip(records, pool.tolist(), distances.tolist(), strict=True):
-        record.distances.update(zip(classes, values, strict=True))
-        racers.append(sorted(record.distances, key=record.distances.__getitem__)[: plan.racers])
-        record.distances.update(dict.fromkeys(racers[-1], math.inf))
-    return torch.tensor(racers).to(problem.labels), lead(logits.detach(), problem.labels)
-
-
-def walk(
-    problem: Problem,
-    delta: Tensor,
-    rivals: Tensor,
-    guarded: Tensor,
-    aim: float,
-    shrinks: Tensor,
-    exact_steps: int = 0,
-    creep: Tensor | int = 1,
-) -> tuple[Tensor, Tensor]:
-    """Shrink delta towards 0, add momentum, and project back onto the boundary, once for each row of `shrinks`.
-
-    The first `creep` steps go only part of the way. Also estimates the norm at which each row meets its boundary.
+    A setting stops following the top one once it has been set, so only those that do not follow are touched.
     """
-    previous = delta
-    for step, shrink in enumerate(shrinks):
-        exact = step >= len(shrinks) - exact_steps
-        planes = problem.planes(delta, rivals, guarded, aim, exact)
-        planes[0].excess.mul_((step + 1) / torch.as_tensor(creep).clamp(min=step + 1))
-        momentum = 0.2 if step > 1 else 0
-        target = (delta * (1 + momentum - shrink[:, None])).sub_(previous, alpha=momentum)
-        previous, delta = delta, problem.project(target, delta, planes, 4 if exact else 2)
-    norm, distance = previous.norm(dim=1), planes[0].excess / (planes[0].normal.norm(dim=1) + 1e-12)
-    return delta, norm + distance.maximum(-0.05 * norm)
+    top: Any = torch.backends
+    wanted = {top: "ieee" if precision == "ieee" else "none", top.cudnn.conv: precision}
+    wanted |= {top.cuda.matmul: "ieee", top.mkldnn.matmul: "ieee"}
+    with ExitStack() as undo:
+        for setting, value in wanted.items():
+            if setting.fp32_precision != value:
+                undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = value
+        yield
 
 
-def land(problem: Problem, delta: Tensor, rivals: Tensor, guarded: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
-    """Short projections, ever bolder, until the judges agree. Gives the perturbations and their grades."""
-    grades, rows = torch.zeros_like(problem.ids), torch.arange(len(delta), device=delta.device)
-    for attempt in range(16):
-        margins = problem[rows].margins(delta[rows], plan is not RUSH, problem.spare)
-        worst = margins.amin(1)
-        grades[rows] = (worst >= problem.spare) * torch.where((worst >= FAR) | (plan is not RUSH), SAFE, FP32_ONLY)
-        guarded[rows] |= margins[:, 1] < FAR
-        rows, margins = rows[worst < problem.spare], margins[worst < problem.spare]
-        if not len(rows):
-            break
-        aim, rest, origin = problem.spare * (plan.aim + attempt**2), problem[rows], delta[rows]
-        planes = rest.planes(origin, rivals[rows], guarded[rows], aim)
-        for plane, margin in zip(planes, margins.T, strict=False):
-            # The judges know the excess better than the quick model. A ReLU network gives less than its slope says.
-            excess = torch.where(margin.isfinite(), aim - margin, plane.excess)
-            plane.excess.copy_(excess + 0.2 * excess.relu())
-        delta[rows] = rest.project(origin, origin, planes, 3)
-    return delta, grades
+def as_the_grader_calls(model: Model, inputs: Tensor) -> Tensor:
+    """One image at a time, in the default memory format, with TF32 as torch leaves it."""
+    with convolutions_in("tf32") if inputs.device != CPU else nullcontext():
+        return torch.cat([model(image[None].contiguous()) for image in inputs])
 
 
-def search_round(problem: Problem, plan: Plan, records: Sequence[Record], best: Tensor, batch: int) -> list[bool]:
-    """One round: rank, race, walk, land. Updates `records` and `best` in place, and says which rows gained."""
-    aim, zero, rows = plan.aim * problem.spare, torch.zeros_like(best), torch.arange(len(best), device=best.device)
-    racers, clean_leads = choose_racers(problem, plan, records)
-    norms = best.new_tensor([record.norm for record in records])
-
-    # The answer so far defends its place, with the class that it reaches now.
-    delta, rivals, guarded = best.clone(), racers[:, 0].clone(), torch.zeros_like(rows, dtype=torch.bool)
-    if norms.isfinite().any():
-        guarded = problem.kept_is_near(best)
-        rivals = problem.logits(problem.fool, best).scatter(1, problem.labels[:, None], -math.inf).argmax(1)
-    heats = [
-        walk(problem[owner], zero[owner], rival, guarded[owner], aim, best.new_full((plan.race_steps, 1), 0.55))
-        for owner, rival in zip(rows.repeat(racers.shape[1]).split(batch), racers.T.flatten().split(batch), strict=True)
-    ]
-    deltas, estimates = (torch.cat(parts).unflatten(0, racers.T.shape) for parts in zip(*heats, strict=True))
-    estimate, winner = estimates.min(0)
-    beaten = ~(plan.head_start * estimate >= norms)
-    delta[beaten], rivals[beaten] = deltas[winner, rows][beaten], racers[rows, winner][beaten]
-    guarded |= problem.kept_is_near(delta)
-
-    # Large shrinks explore and small ones settle. An answer that keeps its place is stirred less each round.
-    # Once that gains nothing, it starts afresh and creeps outward, which on the ViT can end in other patches.
-    afresh = ~beaten & rows.new_tensor([record.idle for record in records]).bool()
-    delta[afresh] = 0
-    stir = torch.where(beaten | afresh, 1, best.new_tensor([1 / max(record.rounds - 1, 1) for record in records]))
-    shrinks = torch.linspace(0.6, 0.6 / plan.steps / 2, plan.steps, device=best.device)[:, None] * stir
-    delta, _ = walk(problem, delta, rivals, guarded, aim, shrinks, plan.exact_steps, creep=1 + 11 * afresh)
-    delta, grades = land(problem, delta, rivals, guarded, plan)
-
-    if len(near := ((clean_leads < FAR) & norms.isinf()).nonzero()[:, 0]):  # the photo may succeed as it is
-        as_it_is = problem[near].grade(zero[near])
-        take = (as_it_is > FAILED) & (as_it_is >= grades[near])
-        delta[near[take]], grades[near[take]] = 0, as_it_is[take]
-    gained = []
-    for record, grade, norm in zip(records, grades.tolist(), delta.norm(dim=1).tolist(), strict=True):
-        before = record.norm
-        gained.append(record.offer(grade, norm))
-        record.idle = 0 if record.norm < 0.998 * before or plan is not DEEP else record.idle + 1
-        record.rounds += plan is not RUSH
-    best[gained] = delta[gained]
-    return gained
+def make_agent(model: Any, speed_up: Callable[..., Any], mixes: Sequence[Any], engine: Engine) -> Agent:
+    plain = copy.deepcopy(model).to(engine.device)
+    model = copy.deepcopy(plain)
+    quick = exact = lambda inputs: Output(plain(inputs), features=inputs)
+    if engine.quick:
+        model.to(memory_format=torch.channels_last)
+        low_precision = None if engine.dtype == torch.float32 else speed_up(model, engine.dtype)
+        if engine.device == CPU:
+            for layer in getattr(model, "blocks", nn.Identity()).modules():
+                if isinstance(layer, nn.Linear):
+                    layer.__class__ = Pointwise
+        exact = speed_up(model, torch.float32)
+        quick = low_precision or exact
+    judges = [Judge(imitate_tf32(model, chain([first], repeat(rest))), doubt) for first, rest, doubt in mixes]
+    head = [layer for layer in plain.modules() if isinstance(layer, nn.Linear)][-1].weight
+    confirm = [] if engine.device == CPU else [Judge(partial(as_the_grader_calls, plain), GRADER_DOUBT)]
+    return Agent(quick, exact, judges, head, confirm)
 
 
-# %% DDN
-# Decoupled Direction and Norm (Rony et al., 2019), as published for this contest. It is the yardstick,
-# and it takes over where the search does not land.
+def make_roles(models: Sequence[nn.Module], engine: Engine) -> dict[str, tuple[Agent, Agent]]:
+    """By type, the fooled agent and the kept one. Far from its boundary, the kept one's quick form is judge enough."""
+
+    def kept(agent: Agent) -> Agent:
+        glance = Judge(lambda inputs: agent.quick(inputs).logits, QUICK_DOUBT)
+        return agent._replace(judges=[glance, *agent.judges])
+
+    resnet = make_agent(models[0], quick_resnet, RESNET_JUDGES, engine)
+    vit = make_agent(models[1], quick_vit, VIT_JUDGES, engine)
+    return {"a": (vit, kept(resnet)), "b": (resnet, kept(vit))}
 
 
-def ddn(
-    leads: Callable[[Tensor], tuple[Tensor, Tensor]],
-    images: Tensor,
-    steps: int = 100,
-    margin: float = 0.2,
-    radius: float = 0.5,
-    overtime: bool = False,
-) -> Iterator[Tensor]:
-    """Yields each row's smallest success so far, or zeros. `leads` maps images to the fooled and the kept lead.
+# %% Devices
+# A fault of the device, or of the quick path, costs speed and not score. One rule covers them all: a
+# batch that fails is halved, and a single item that fails goes to the next engine, in the end the CPU.
 
-    The published recipe has no `overtime`. With it, a row that has never succeeded grows faster, and
-    may hold the run for 40 more steps.
-    """
-    pixels = images.flatten(1)
-    delta, best = torch.zeros_like(pixels), torch.zeros_like(pixels)
-    radii, smallest = pixels.new_full((len(pixels), 1), radius), pixels.new_full((len(pixels), 1), math.inf)
-    for step in range(steps + 40 * overtime):
-        if step >= steps and smallest.isfinite().all():
-            return
-        leaf = delta.requires_grad_()
-        fooled, kept = leads((pixels + leaf).view_as(images))
-        slope = gradient((fooled + margin).relu() + (margin - kept).relu(), leaf)
-        delta = leaf.detach()
-        success, norm = ((kept > margin) & (fooled < -margin))[:, None], delta.norm(dim=1, keepdim=True)
-        better = success & (norm < smallest)
-        best, smallest = torch.where(better, delta, best), torch.where(better, norm, smallest)
-        yield best
-        alpha = 0.05 + 0.225 * (1 + math.cos(math.pi * step / steps)) if step < steps else 0.5
-        delta = delta - alpha * radii * F.normalize(slope)
-        radii = radii * torch.where(success, 0.95, torch.where(smallest.isinf() & overtime, 1.3, 1.05))
-        delta = (pixels + radii * F.normalize(delta)).clamp(0, 1) - pixels
+ROOM = {"cpu": 4, "mps": 16}  # a batch's places for photos
+GPU_ROOM = 64
+MOST_WORKERS = 4  # more threads would wait for the GIL, so further cores go inside the operations
+Job = Callable[[Engine, Sequence[Any]], None]
 
 
-# %% The grader's view
-# The grader resizes to 256 and crops to 224. Both are linear, one small matrix per axis, and most of
-# a photo's border never reaches the models. The search works on the visible window alone.
-
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
-
-def preprocess(images: Tensor) -> Tensor:
-    """The grader's own pipeline, after its clamp."""
-    return TF.normalize(TF.center_crop(TF.resize(images, [256], antialias=True), [224]), MEAN, STD)
-
-
-def axis_matrix(size: int, short: int) -> tuple[Tensor, slice]:
-    """The 224 triangle filters of one axis's resize and crop, and the pixels that they touch."""
-    resized = int(256 * size / short)
-    scale = size / resized
-    centres = (torch.arange(224, dtype=torch.float64) + round((resized - 224) / 2) + 0.5) * scale
-    matrix = (1 - (torch.arange(size) + 0.5 - centres[:, None]).abs() / max(scale, 1)).relu()
-    seen = matrix.any(0).nonzero()
-    return F.normalize(matrix, p=1).float(), slice(int(seen[0]), int(seen[-1]) + 1)
+def pick_device(name: str | None) -> torch.device:
+    """The named device, or else the best one that works."""
+    best = "mps" if torch.backends.mps.is_available() else "cpu"
+    if torch.cuda.is_available():
+        best = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    try:
+        return (torch.empty(1, device=name) if name else torch.zeros(1, device=best)).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        if name:
+            raise InputError(f"cannot use the device {name}: {first_line(error)}") from error
+        say(f"warning: going on with the CPU, since {best} failed: {first_line(error)}")
+        return CPU
 
 
-class Window:
-    """One photo's visible pixels. In a large photo a square cell of pixels moves as one, at equal norm."""
-
-    def __init__(self, pixels: Tensor, whole: bool = False) -> None:
-        self.pixels, short = pixels, min(pixels.shape[1:])
-        self.cell = cell = 1 if whole else max(1, short // 512)
-        matrices, spans = [], []
-        for size in pixels.shape[1:]:
-            matrix, span = axis_matrix(size, short)
-            stop = span.stop + (span.start - span.stop) % cell
-            spans.append(slice(0, size) if whole else slice(span.start, stop))
-            matrices.append(matrix[:, spans[-1]].unflatten(1, (-1, cell)).sum(2).to(pixels.device) / cell**0.5)
-        self.rows, self.cols = matrices
-        self.span, self.shape = (slice(None), *spans), (3, self.rows.shape[1], self.cols.shape[1])
-
-    def cells(self, image: Tensor) -> Tensor:
-        return image[self.span].unflatten(2, (-1, self.cell)).unflatten(1, (-1, self.cell))
-
-    def box(self) -> tuple[Tensor, Tensor]:
-        cells = self.cells(self.pixels)
-        return cells.amin(2).amin(3) / -255 * self.cell, (1 - cells.amax(2).amax(3) / 255) * self.cell
-
-    def image(self) -> Tensor:
-        return self.pixels.float().div_(255)
-
-    def shrink(self, whole: Tensor) -> Tensor:
-        return self.cells(whole)[:, :, 0, :, 0] * self.cell
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
 
 
-class Batch:
-    """Photos of any sizes, their windows padded to one size. The padding is boxed in at 0.
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate memory", str(error)))
 
-    That size is a multiple of 16, since the CPU's kernels are built, and cached, shape by shape.
+
+class Crew:
+    """Threads that run batches until the clock stops. An item's `places` is its share of a batch's memory.
+
+    A thread for each core beats one thread on all cores. The threads last, since cuDNN caches its plans by
+    thread, and they are outside the caller's `no_grad`, `inference_mode` and autocast.
     """
 
-    def __init__(self, windows: Sequence[Window]) -> None:
-        self.windows = windows
-        self.height, self.width = (max(-(-w.shape[axis] // 16) * 16 for w in windows) for axis in (1, 2))
-        self.rows = torch.stack([F.pad(w.rows, (0, self.height - w.shape[1])) for w in windows])[:, None]
-        self.cols = torch.stack([F.pad(w.cols, (0, self.width - w.shape[2])) for w in windows])[:, None]
-        self.clean = torch.stack([preprocess(window.image()) for window in windows])
-        self.std, self.quick = self.clean.new_tensor(STD)[:, None, None], quick_dtype(self.clean.device)
+    def __init__(self, device: torch.device, clock: Clock) -> None:
+        self.clock = clock
+        self.say_once = cache(say)
+        self.faults: list[tuple[Any, str]] = []
+        self.engines = list(dict.fromkeys(Engine(where, quick) for where in (device, CPU) for quick in (True, False)))
+        self.room = ROOM.get(device.type, GPU_ROOM)
+        self.threads = torch.get_num_threads()
+        self.workers = min(self.threads, MOST_WORKERS) if device == CPU else 1
+        self.pool = ThreadPoolExecutor(self.workers)
 
-    def flatten(self, parts: Iterable[Tensor]) -> Tensor:
-        padded = [F.pad(part, (0, self.width - part.shape[2], 0, self.height - part.shape[1])) for part in parts]
-        return torch.stack(padded).flatten(1)
+    def __enter__(self) -> Self:
+        return self
 
-    def expand(self, delta: Tensor, photo: int, onto: Tensor | None = None) -> Tensor:
-        """A row as a perturbation of the whole photo. With `onto`, it is added to that in place."""
-        window, grid = self.windows[photo], delta.view(3, self.height, self.width)
-        whole = delta.new_zeros(window.pixels.shape) if onto is None else onto
-        window.cells(whole).add_(grid[:, : window.shape[1], None, : window.shape[2], None] / window.cell)
-        return whole
+    def __exit__(self, *_: object) -> None:
+        self.pool.shutdown()
+        torch.set_num_threads(self.threads)
 
-    def view(self, delta: Tensor, ids: Tensor, exact: bool) -> Tensor:
-        """Only the change goes through the matrices, so low precision errs by a share of delta, not of the photo."""
-        dtype = torch.float32 if exact else self.quick
-        change = self.rows[ids].to(dtype) @ delta.to(dtype).view(-1, 3, self.height, self.width)
-        return self.clean[ids] + change @ self.cols[ids].to(dtype).mT / self.std
+    def pack(self, items: Iterable[Any]) -> list[list[Any]]:
+        """Every item in a batch is padded to the largest, so that is the size that counts."""
+        batches: list[list[Any]] = []
+        for item in items:
+            if batches and self.fits([*batches[-1], item]):
+                batches[-1].append(item)
+            else:
+                batches.append([item])
+        return batches
 
-    def true_view(self, delta: Tensor, ids: Tensor) -> Tensor:
-        pairs = zip(delta, ids.tolist(), strict=True)
-        images = (self.expand(row, i, onto=self.windows[i].image()).clamp_(0, 1) for row, i in pairs)
-        return torch.stack([preprocess(image) for image in images])
+    def fits(self, batch: Sequence[Any]) -> bool:
+        return len(batch) * max(item.places for item in batch) <= self.room
 
-    def problem(self, fool: Agent, keep: Agent, labels: list[int], clock: Clock) -> Problem:
-        low, high = map(self.flatten, zip(*(window.box() for window in self.windows), strict=True))
-        ids = torch.arange(len(labels), device=low.device)
-        return Problem(fool, keep, self.view, self.true_view, ids, ids.new_tensor(labels), low, high, clock)
+    def run(self, jobs: Sequence[tuple[Job, Sequence[Any]]]) -> list[tuple[Any, str]]:
+        """Gives the items that no engine could do, each with the reason."""
 
+        def work(job: Job, batch: Sequence[Any]) -> None:
+            torch.set_num_threads(self.threads // min(self.workers, len(jobs)))
+            with suppress(OutOfTime):
+                self.attempt(job, batch)
 
-def contest_leads(models: Sequence[Model], kinds: Sequence[str], label: int, images: Tensor) -> tuple[Tensor, Tensor]:
-    """The fooled and the kept lead of each row, through the grader's pipeline. `models` is ResNet, ViT."""
-    inputs = preprocess(images.cpu()).to(images.device) if images.is_mps else preprocess(images)  # MPS: no backward
-    resnet, vit = (lead(model(inputs), torch.full((len(images),), label, device=images.device)) for model in models)
-    is_a = torch.tensor([kind == "a" for kind in kinds], device=images.device)
-    return torch.where(is_a, vit, resnet), torch.where(is_a, resnet, vit)
+        self.faults = []
+        for future in [self.pool.submit(work, *job) for job in jobs]:
+            future.result()
+        return self.faults
+
+    def attempt(self, job: Job, batch: Sequence[Any]) -> None:
+        self.clock.spend(0)
+        if len(batch) == 1:
+            return self.attempt_one(job, batch[0])
+        try:
+            if self.fits(batch):
+                return job(self.engines[0], batch)
+        except (OutOfTime, InputError):
+            pass  # the halves will stop at once, or find the photo
+        except Exception as error:
+            self.say_once(f"warning: trying smaller batches after this: {first_line(error)}")
+            if out_of_memory(error):
+                self.room = len(batch) * max(item.places for item in batch) // 2
+        self.attempt(job, batch[: len(batch) // 2])
+        self.attempt(job, batch[len(batch) // 2 :])
+
+    def attempt_one(self, job: Job, item: Any) -> None:
+        engines = self.engines
+        for engine in engines:
+            try:
+                job(engine, [item])
+                break
+            except OutOfTime:
+                raise
+            except InputError as error:
+                return self.faults.append((item, str(error)))
+            except Exception as error:
+                too_large = out_of_memory(error)
+                cause = first_line(error)
+                bug = f"the fault is in our code, not in the photo\n{traceback.format_exc()}"
+        else:
+            return self.faults.append((item, cause if too_large else bug))
+        if engine != engines[0] and self.engines is engines:
+            say(f"warning: going on with {engine}, since {engines[0].device} failed on the quicker path: {cause}")
+            if not (too_large and item.places > 1):  # else only this photo needs the plainer engine
+                self.engines = engines[engines.index(engine) :]
+                self.room = ROOM.get(engine.device.type, GPU_ROOM)
 
 
 # %% Saved work
-# Every answer goes to a work folder at once, by write and rename, under a fingerprint of all that it
-# depends on. That one habit gives resuming, flat memory, and torchrun on any number of machines.
+# Every answer goes to a work folder at once, under a fingerprint of all that it depends on. That gives
+# resuming, flat memory, and torchrun on any number of machines. The run goes on without the folder too.
+
+HELD_BYTES = 500_000_000  # answers stay in memory as well, up to this: enough for a contest's split
+LATE_SECONDS = 2  # how long past the deadline rank 0 waits for the others
 
 
 def fingerprint(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 
 
-class Work:
-    """A work folder that this process holds, while Ctrl-C and SIGTERM only stop the clock."""
+def code_facts(value: Any) -> object:
+    """What a constant, function or class does, from its bytecode: in a notebook there is no file to hash."""
+    if isinstance(value, type):
+        members = vars(value).items()
+        return [code_facts(member) for name, member in members if inspect.isfunction(member) or name[:2] != "__"]
+    if isinstance(value, property):
+        return code_facts(value.fget)
+    if inspect.isfunction(value):
+        function = inspect.unwrap(value)
+        return code_facts(function.__code__), code_facts(function.__defaults__)
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, code_facts(value.co_consts)
+    if isinstance(value, dict | list | tuple):
+        return [code_facts(part) for part in (value.items() if isinstance(value, dict) else value)]
+    return value if isinstance(value, int | float | str | range) else None
 
-    def __init__(self, folder: Path, clock: Clock) -> None:
-        self.folder, self.clock, self.undo = folder, clock, ExitStack()
-        self.rank, self.ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        self.lock = filelock.FileLock(folder / f"{self.rank}.lock", timeout=0)
+
+def code_fingerprint(names: Mapping[str, Any]) -> str:
+    """Of a module's own functions, classes and capitalised constants."""
+    facts = []
+    for name, value in sorted(names.items()):
+        own = callable(value) and getattr(value, "__module__", None) == names["__name__"]
+        if own or (name.isupper() and name != "LAUNCHED"):
+            facts.append(code_facts(value))
+    return fingerprint(facts)
+
+
+class Work:
+    """Saved values by name, in a folder that this process holds."""
+
+    def __init__(self, folder: Path, rank: int = 0) -> None:
+        self.folder = folder
+        self.lock = filelock.FileLock(folder / f"double-agent-{rank}.lock", timeout=0)
+        self.held: dict[str, bytes] = {}
+        self.warned = False
 
     def __enter__(self) -> Self:
         try:
             self.folder.mkdir(exist_ok=True)
-            self.undo.enter_context(self.lock)
+            self.lock.acquire()
         except filelock.Timeout as error:
             raise InputError(f"another run is writing to the same place, and holds {self.folder}") from error
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                before = signal.signal(number, lambda *_: setattr(self.clock, "interrupted", True))
-                self.undo.callback(signal.signal, number, before)
-        if self.ranks > 1:
-            self.store = next(torch.distributed.rendezvous("env://"))[0]
+        except (OSError, NotImplementedError) as error:
+            say(f"warning: going on without a lock on {self.folder}: {error}")
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.undo.close()
-        if not any(self.folder.glob("*.pt")):
-            with suppress(OSError):
-                Path(self.lock.lock_file).unlink(missing_ok=True)
-                self.folder.rmdir()
+        with suppress(OSError):
+            self.lock.release()
+            Path(self.lock.lock_file).unlink(missing_ok=True)
+            self.folder.rmdir()  # only if it is empty
 
-    @contextmanager
-    def writing(self, path: Path) -> Iterator[BinaryIO]:
-        """`path` appears whole or not at all."""
-        draft = self.folder / f"{path.name}.{self.rank}.tmp"
+    def save(self, name: str, value: Mapping[str, Any]) -> None:
+        data = io.BytesIO()
+        torch.save(value, data)
+        hold = name in self.held or sum(map(len, list(self.held.values()))) < HELD_BYTES
         try:
-            with draft.open("wb") as file:
-                yield file
-            draft.replace(path)
-        except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-            raise OSError(f"cannot write {path}: {error.__context__ or error}") from error
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def save(self, name: str, value: dict[str, Any]) -> None:
-        with self.writing(self.folder / f"{name}.pt") as file:
-            torch.save(value, file)
+            with whole_file(self.folder / f"{name}.answer") as draft:
+                draft.write_bytes(data.getvalue())
+        except OSError as error:
+            hold = True
+            if not self.warned:
+                say(f"warning: the work stays in memory: {error}")
+            self.warned = True
+        if hold:
+            self.held[name] = data.getvalue()
 
     def load(self, name: str) -> dict[str, Any]:
-        with suppress(Exception):  # never saved, or cut short by a power failure
-            return torch.load(self.folder / f"{name}.pt", weights_only=True)
+        """Empty if it was never saved, or cannot be read."""
+        with suppress(Exception):
+            data = self.held.get(name) or (self.folder / f"{name}.answer").read_bytes()
+            return torch.load(io.BytesIO(data), weights_only=True)
         return {}
 
-    def meet(self) -> bool:
-        """Rank 0 waits here for the others, and goes on to write the result. One that never comes interrupts it."""
-        keys = [f"done/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{rank}" for rank in range(self.ranks)]
-        if self.rank > 0 and not self.clock.interrupted:
-            self.store.set(keys[self.rank], "")
-        while self.rank == 0 and keys[1:] and not self.clock.interrupted and not self.store.check(keys[1:]):
-            self.clock.interrupted |= self.clock.left() < -2
-            time.sleep(0.05)
-        return self.rank == 0
+    def files(self) -> list[Path]:
+        """Those that we wrote, with the drafts that a killed run left."""
+        ours = re.compile(r"\.?[0-9a-f]{24}\.answer(\.\d+\.draft)?")
+        return [path for path in self.folder.glob("*answer*") if ours.fullmatch(path.name)]
 
-    def clear(self) -> None:
-        for path in self.folder.iterdir():
-            if path.suffix in (".pt", ".tmp", ".lock") and path.name != f"{self.rank}.lock":
+    def finish(self, done: bool) -> None:
+        if done:
+            for path in self.files():
                 with suppress(OSError):
                     path.unlink()
+        elif self.files():
+            say(f"stopped with work left to do; another run goes on from {self.folder}")
 
 
-def count_workers(device: torch.device) -> int:
-    """Beyond four, threads would wait for the GIL and cost memory, so further cores go inside the operations."""
-    return min(torch.get_num_threads(), 4) if device.type == "cpu" else 1
+@contextmanager
+def stop_on_signals(clock: Clock) -> Iterator[None]:
+    """Ctrl-C and SIGTERM only stop the clock, so that the best so far is written."""
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(number, lambda *_: setattr(clock, "interrupted", True))
+                undo.callback(signal.signal, number, before)
+        yield
 
 
-def run_jobs(jobs: Iterable[Callable[[], None]], workers: int, clock: Clock) -> None:
-    """Run jobs in order, until the clock stops.
+class Team:
+    """torchrun's processes, or just this one. Rank 0 writes the result, and the others wait for it."""
 
-    A thread per core beats one thread on all cores, above all when another program wants a core. New
-    threads also start outside the caller's `no_grad`, `inference_mode` and autocast.
-    """
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.rank = int(os.environ.get("RANK", 0))
+        self.size = int(os.environ.get("WORLD_SIZE", 1))
 
-    def run(job: Callable[[], None]) -> None:
-        with suppress(OutOfTime):
-            clock.spend(0)
-            job()
+    def __enter__(self) -> Self:
+        if self.size > 1:
+            self.store = next(torch.distributed.rendezvous("env://"))[0]
+            job = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+            self.meeting = f"{job}/{self.store.add(f'meetings/{job}/{self.rank}', 1)}"  # a job may solve many times
+        return self
 
-    threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(max(1, threads // workers),))
-    try:
-        list(pool.map(run, jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
+    def __exit__(self, *_: object) -> None:
+        if self.size > 1 and self.rank == 0:
+            self.store.set(f"{self.meeting}/0", "")
 
+    def gather(self, report: Any) -> list[Any]:
+        """For rank 0, every rank's report. If one never comes, the run counts as interrupted."""
+        if self.size == 1:
+            return [report]
+        if self.rank > 0:
+            with suppress(RuntimeError):  # rank 0 may take the store with it when it exits
+                if not self.clock.interrupted:
+                    self.store.set(f"{self.meeting}/{self.rank}", json.dumps(report))
+                self.wait_for([f"{self.meeting}/0"], patience=math.inf)
+            return []
+        keys = [f"{self.meeting}/{rank}" for rank in range(1, self.size)]
+        self.wait_for(keys, LATE_SECONDS)
+        return [report, *(json.loads(self.store.get(key)) for key in keys if self.store.check([key]))]
 
-def in_halves(job: Callable[[Sequence[Any]], None], items: Sequence[Any], fail: Callable[[Any, str], None]) -> None:
-    """Run a job on a batch. If it fails, for lack of memory or otherwise, halve it until one item is to blame."""
-    try:
-        return job(items)
-    except (OutOfTime, OSError):  # the deadline and a full disk are no item's fault
-        raise
-    except Exception as error:
-        reason = str(error) or type(error).__name__
-    if len(items) == 1:
-        return fail(items[0], reason)
-    for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-        in_halves(job, half, fail)
+    def wait_for(self, keys: list[str], patience: float) -> None:
+        while not self.clock.interrupted and not self.store.check(keys):
+            self.clock.interrupted |= self.clock.left() < -patience
+            time.sleep(0.05)
 
 
 # %% The schedule
-# First every photo gets an answer, in a rush if need be. The time that remains goes in waves to the
-# answers that cost the most score and are still gaining.
+# First every photo gets an answer, in a rush if need be. Then DDN rescues the lost. The time that
+# remains goes, in waves, to the answers from which another round is likely to gain the most score.
+
+KINDS = ("a", "b")
+WAVE_SHARE = 0.25  # of the answers
+WAVE_BATCHES = 6  # the least for each worker, since a worker idles at the end of a wave
+PLACE_CELLS = 500 * 500  # a photo takes a place in a batch for each square of this many cells
+PLACE_VALUES = 6_000_000  # or for this many values, if that is more
+FIRST_PACE = {"cpu": 0.5}  # a worker's seconds for a first answer, until it has been measured
+GPU_PACE = 0.1
+PACE_LEARNING = 0.4  # the latest batch's weight in the measured pace
+DDN_OVERHEAD = 2  # steps' worth of time that a photo takes besides its steps
+DDN_OVERTIME = 40  # further steps of a shortened run, while a type has had no success
+RUSH_SPEED = 2.2  # over the first round's
+CAUTION = 1.2  # the pace may worsen by this much
+Key = TypeVar("Key")
+
+
+class Progress(NamedTuple):
+    """Where one answer stands."""
+
+    plans: Sequence[Plan]  # the rounds that it may have
+    values: int = 1  # in its image: the score counts the norm over this
+    norm: float = math.inf
+    done: tuple[str, ...] = ()  # the plans that it has had
+    idle: int = 0  # rounds in a row with no gain
+
+    def next_plan(self) -> Plan | None:
+        if self.norm == math.inf and self.plans[0].name in self.done and RESCUE.name not in self.done:
+            return RESCUE
+        if self.norm == 0 or self.idle >= PATIENCE:
+            return None
+        return next((plan for plan in self.plans if plan.name not in self.done), None)
+
+    def promise(self, plan: Plan) -> float:
+        """The score that this plan may gain, for its time. A failure promises most of all."""
+        return self.norm / self.values * plan.worth / (1 + self.idle) if self.norm < math.inf else plan.worth
+
+    def after(self, plan: Plan, norm: float) -> Self:
+        idle = 0 if norm < (1 - LEAST_GAIN) * self.norm else self.idle + 1
+        return self._replace(norm=norm, done=(*self.done, plan.name), idle=idle)
+
+
+def schedule(progress: Mapping[Key, Progress], least: int, clock: Clock) -> Iterator[dict[Plan, list[Key]]]:
+    """Wave after wave, who gets which plan. The caller runs each wave, and brings `progress` up to date."""
+    while clock.left() > 0:
+        due = {key: plan for key, state in progress.items() if (plan := state.next_plan())}
+        unanswered = [key for key in due if not progress[key].done]
+        lost = [key for key in due if progress[key].norm == math.inf]
+        promising = sorted(due, key=lambda key: progress[key].promise(due[key]), reverse=True)
+        wave = defaultdict(list)
+        for key in unanswered or lost or promising[: max(least, int(WAVE_SHARE * len(progress)))]:
+            wave[due[key]].append(key)
+        if not wave:
+            return
+        yield wave
+
+
+class Task(NamedTuple):
+    """One photo and type."""
+
+    photo: Photo
+    kind: str
+    digest: str  # of the photo's file
+    name: str  # in the work folder
+
+    @property
+    def member(self) -> str:
+        return member_name(self.photo.idx, self.kind)
+
+    @property
+    def side(self) -> int:
+        return min(self.photo.shape[1:])
+
+    @property
+    def places(self) -> int:
+        cells = (self.side / cell_side(self.photo.shape)) ** 2
+        return math.ceil(max(cells / PLACE_CELLS, math.prod(self.photo.shape) / PLACE_VALUES))
+
+    def unchanged(self) -> bool:
+        with suppress(OSError):
+            return sha256(self.photo.path) == self.digest
+        return False
+
+    def pixels(self) -> Tensor:
+        if not self.unchanged():
+            raise InputError(f"{self.photo.path} changed during the run")
+        return read_pixels(self.photo.path)
+
+
+def by_photo(tasks: Sequence[Task]) -> list[tuple[Task, Task]]:
+    return list(zip(tasks[::2], tasks[1::2], strict=True))
+
+
+class Run:
+    """This process's tasks, and how far each has come."""
+
+    def __init__(self, tasks: Sequence[Task], effort: str, work: Work, clock: Clock, status: Status) -> None:
+        self.work = work
+        self.clock = clock
+        self.status = status
+        self.faulty: set[int] = set()
+        self.progress = {}
+        for task in tasks:
+            fresh = Progress(ROUNDS[task.kind][: EFFORTS[effort]], math.prod(task.photo.shape))
+            self.progress[task] = fresh._replace(**work.load(task.name).get("progress", {}))
+
+    def record(self, task: Task, plan: Plan, answer: Answer) -> None:
+        state = self.progress[task].after(plan, answer.norm)
+        progress = {"norm": state.norm, "done": state.done, "idle": state.idle}
+        self.work.save(task.name, {"answer": answer._asdict(), "progress": progress})
+        self.progress[task] = state
+        self.status.update(self.describe())
+
+    def drop(self, photo: Photo, reason: str) -> None:
+        if photo.idx not in self.faulty:
+            say(f"warning: giving up on photo {photo.idx} ({photo.path.name}): {reason}")
+        self.faulty.add(photo.idx)
+        for task in [task for task in self.progress if task.photo == photo]:
+            del self.progress[task]
+
+    def describe(self) -> str:
+        states = list(self.progress.values())
+        costs = sorted(state.norm / state.values for state in states if state.norm < math.inf)
+        _, score = best_prefix(costs, len(states) // 2)
+        left = f", at most {max(0, self.clock.left()):.0f} s left" if self.clock.left() < math.inf else ""
+        return f"score so far {score:.3f}, {len(costs)} of {len(states)} answers{left}"
+
+
+def improve(run: Run, tasks: Sequence[Task], plan: Plan, agents: tuple[Agent, Agent], engine: Engine) -> None:
+    """One round for a batch of one type: from the work folder, through the search, and back."""
+    batch = Batch([task.pixels() for task in tasks], engine.device, engine.dtype)
+    labels = torch.tensor([task.photo.label for task in tasks], device=engine.device)
+    problem = pose(*agents, batch, labels, run.clock)
+    answers = [Answer(**run.work.load(task.name).get("answer", {})) for task in tasks]
+    flat = [a._replace(delta=None if a.delta is None else batch.flatten(a.delta)) for a in answers]
+    for row, answer in enumerate(search_round(problem, plan, flat)):
+        grid = None if answer.delta is None else batch.unflatten(answer.delta, row).clone()
+        run.record(tasks[row], plan, answer._replace(delta=grid))
+
+
+def run_search(run: Run, models: Sequence[nn.Module], crew: Crew) -> bool:
+    """Gives whether the search came to its end, before the clock did."""
+    roles = cache(partial(make_roles, models))
+    building = threading.Lock()
+    paces: dict[Engine, float] = {}
+
+    def job(plan: Plan, engine: Engine, tasks: Sequence[Task]) -> None:
+        with building:
+            agents = roles(engine)[tasks[0].kind]
+        waiting = sum(not state.done for state in list(run.progress.values()))
+        pace = paces.get(engine, FIRST_PACE.get(engine.device.type, GPU_PACE))
+        rush = run.clock.left() < CAUTION * pace * waiting / crew.workers
+        started = time.monotonic()
+        improve(run, tasks, RUSH if rush else plan, agents, engine)
+        seconds = (time.monotonic() - started) / len(tasks) * (RUSH_SPEED if rush else 1)
+        paces[engine] = pace + PACE_LEARNING * (seconds - pace)
+
+    for wave in schedule(run.progress, WAVE_BATCHES * crew.room * crew.workers, run.clock):
+        jobs = []
+        for (plan, tasks), kind in product(wave.items(), KINDS):
+            alike = sorted((task for task in tasks if task.kind == kind), key=lambda task: (task.places, task.side))
+            jobs += [(partial(job, plan), batch) for batch in crew.pack(alike)]
+        jobs.sort(key=lambda job: job[1][0].side)  # small photos weigh most in the score
+        with convolutions_in("ieee"):
+            for task, reason in crew.run(jobs):
+                run.drop(task.photo, reason)
+    return not any(state.next_plan() for state in run.progress.values())
+
+
+def contest_leads(models: Sequence[Model], label: int, images: Tensor) -> tuple[Tensor, Tensor]:
+    """The fooled and the kept lead, through the grader's pipeline. The two images are types A and B."""
+    images = images.clamp(0, 1)
+    inputs = preprocess(images.cpu()).to(images.device) if images.is_mps else preprocess(images)  # MPS: no backward
+    labels = torch.full((len(images),), label, device=images.device)
+    resnet, vit = (lead(model(inputs), labels) for model in models)
+    return torch.stack([vit[0], resnet[1]]), torch.stack([resnet[0], vit[1]])
+
+
+@torch.no_grad()
+def succeeds(models: Sequence[Model], label: int, images: Tensor) -> list[bool]:
+    """Whether the images of types A and B succeed, as the grader calls the models."""
+    fooled, kept = contest_leads([partial(as_the_grader_calls, model) for model in models], label, images)
+    return ((fooled < 0) & (kept > 0)).tolist()
+
+
+def ddn_on_photo(image: Tensor, label: int, models: Sequence[Model], clock: Clock, **recipe: Any) -> Iterator[Tensor]:
+    """After each step, the best perturbations of types A and B."""
+
+    def leads(delta: Tensor) -> tuple[Tensor, Tensor]:
+        clock.passes += len(models) * len(delta)
+        return contest_leads(models, label, image + delta.view(2, *image.shape))
+
+    pixels = image.flatten().expand(2, -1)
+    return (best.view(2, *image.shape) for best in ddn(leads, -pixels, 1 - pixels, **recipe))
+
+
+def run_ddn(run: Run, models: Sequence[nn.Module], crew: Crew, asked: int, **recipe: float) -> bool:
+    """The published recipe, photo by photo. Its schedule is cut to each photo's share of the time."""
+    placed = cache(lambda device: [copy.deepcopy(model).to(device) for model in models])
+    step_seconds: list[float] = []
+
+    def afford(attack: Callable[[], Iterator[Tensor]], seconds: float) -> int:
+        if seconds == math.inf:
+            return asked
+        if not step_seconds:  # time the last of three steps
+            stamps = [time.monotonic() for _ in islice(attack(), 3)]
+            step_seconds.append(stamps[2] - stamps[1])
+        return min(asked, max(int(seconds / step_seconds[-1]) - DDN_OVERHEAD, DDN_OVERHEAD))
+
+    def job(pair: Sequence[Task], photos_left: int, engine: Engine, _: object) -> None:
+        image = pair[0].pixels().to(engine.device) / 255
+        label = pair[0].photo.label
+        attack = partial(ddn_on_photo, image, label, placed(engine.device), run.clock, **recipe)
+        steps = afford(attack, run.clock.left() / photos_left)
+        hurried = steps < asked
+        if hurried:
+            crew.say_once(f"warning: DDN's schedule is shortened from {asked} steps, to fit the time limit")
+
+        started = time.monotonic()
+        growth = HURRIED_GROWTH if hurried else DDN_GROWTH
+        for taken, best in enumerate(attack(steps=steps, first_growth=growth), 1):
+            overtime = hurried and taken < steps + DDN_OVERTIME and not best.flatten(1).any(1).all()
+            if (taken >= steps and not overtime) or run.clock.left() <= 0:
+                break
+        step_seconds.append((time.monotonic() - started) / taken)
+
+        plan = RUSH if hurried or taken < steps else RESCUE  # a later run redoes what was cut short
+        verdicts = succeeds(placed(engine.device), label, image + best)
+        for task, delta, success in zip(pair, best.cpu(), verdicts, strict=True):
+            run.record(task, plan, Answer(delta.clone(), float(delta.norm())) if success else Answer())
+
+    pairs = by_photo(list(run.progress))
+    pairs = [pair for pair in pairs if any(RESCUE.name not in run.progress[task].done for task in pair)]
+    for number, pair in enumerate(pairs):
+        for task, reason in crew.run([(partial(job, pair, len(pairs) - number), pair[:1])]):
+            run.drop(task.photo, reason)
+    return all(state.done for state in run.progress.values())
+
+
+# %% The zip
+# The zip is put together from the saved work, one tensor at a time. Its comment says how good it is,
+# so that a later run on the same photos never replaces it with a partial or a worse one.
+
+EXIT_SECONDS = 1.5  # kept free at the end of the time limit, with the three below
+TORCHRUN_SECONDS = 4  # its own start and exit
+LIMIT_SHARE = 0.01
+ZIP_BYTES_A_SECOND = 200e6
+
+
+class Stamp(NamedTuple):
+    photos: str  # their fingerprint, with their labels'
+    whole: bool
+    score: float
+
+    def beats(self, other: "Stamp") -> bool:
+        return self.whole > other.whole or (self.photos == other.photos and self.score > other.score + 1e-6)
+
+
+NO_ZIP = Stamp("", whole=False, score=0)
+
+
+def member_name(index: int, kind: str) -> str:
+    return f"{index}_{kind}.pt"
+
+
+def score_text(successes: Mapping[str, int], photos: int, mean_norm: float) -> str:
+    counts = ", ".join(f"type {kind.upper()} {number}/{photos}" for kind, number in successes.items())
+    score = contest_score(sum(successes.values()), photos, mean_norm)
+    return f"successes: {counts}\nmean norm: {mean_norm:.4e}\nscore: {score:.3f}"
+
+
+@dataclass
+class Summary:
+    path: Path
+    photos: int
+    successes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
+    mean_norm: float = 0
+    missed: set[int] = field(default_factory=set)  # photos that lack an attack of either type
+    complete: bool = False  # every photo was attacked, and nothing interrupted the run
+    passes: float = 0
+    seconds: float = 0
+    device: str = ""  # at the end of the run
+
+    @property
+    def score(self) -> float:
+        return contest_score(sum(self.successes.values()), self.photos, self.mean_norm)
+
+    def __str__(self) -> str:
+        score = score_text(self.successes, self.photos, self.mean_norm)
+        return f"wrote {self.path}\ndevice: {self.device}\n{score}\ntime: {self.seconds:.1f} s"
+
+
+def is_submission(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return all(re.fullmatch(r"(.*/)?(\d+_[ab]\.pt)?", name) for name in archive.namelist())
+    return False
+
+
+def add_member(archive: zipfile.ZipFile, name: str, delta: Tensor) -> None:
+    with archive.open(name, "w", force_zip64=delta.nbytes > zipfile.ZIP64_LIMIT // 2) as stream:
+        torch.save(delta, stream)
+
+
+def best_prefix(costs: Sequence[float], photos: int) -> tuple[int, float]:
+    """How many successes to keep, the cheapest first, and the score. One can cost more through PF than it earns."""
+    totals = accumulate(costs, initial=0)
+    scores = [contest_score(kept, photos, total / photos) for kept, total in enumerate(totals)]
+    return scores.index(max(scores)), max(scores)
+
+
+def read_stamp(out: Path, tasks: Sequence[Task], photos: str, models: Sequence[Model], clock: Clock) -> Stamp:
+    """Of the zip that is there already. One that has no stamp is scored, for as long as there is time."""
+    if not out.exists() or not out.stat().st_size:
+        return NO_ZIP
+    with zipfile.ZipFile(out) as archive:
+        with suppress(ValueError, TypeError):
+            return Stamp(*json.loads(archive.comment))
+        successes = 0
+        total = 0.0
+        for pair in by_photo(tasks):
+            with suppress(Exception):  # whatever does not load, or fit its photo, earns nothing
+                clock.spend(0)
+                deltas = torch.stack([torch.load(archive.open(task.member), CPU, weights_only=True) for task in pair])
+                successes += sum(succeeds(models, pair[0].photo.label, pair[0].pixels() / 255 + deltas))
+                total += sum(float(delta.norm()) / delta.numel() for delta in deltas)
+    return Stamp(photos, True, contest_score(successes, len(tasks) // 2, total / (len(tasks) // 2)))
+
+
+def write_answers(archive: zipfile.ZipFile, tasks: Sequence[Task], work: Work, summary: Summary) -> None:
+    """Fills in the summary as it goes, so that the summary tells of the zip and of nothing else."""
+    costs = {task: work.load(task.name).get("answer", {}).get("norm", math.inf) for task in tasks}
+    costs = {task: norm / math.prod(task.photo.shape) for task, norm in costs.items() if norm < math.inf}
+    number, _ = best_prefix(sorted(costs.values()), summary.photos)
+    kept = set(sorted(costs, key=costs.__getitem__)[:number])
+    for task in tasks:
+        saved = work.load(task.name)
+        answer = Answer(**saved.get("answer", {}))
+        delta = torch.zeros(task.photo.shape)
+        if not saved or (task not in costs and answer.delta is not None):
+            summary.missed.add(task.photo.idx)
+        elif task in kept and answer.delta is not None:
+            delta = answer.delta if answer.delta.shape == delta.shape else Window(delta.shape).add(answer.delta, delta)
+            summary.successes[task.kind] += 1
+            summary.mean_norm += costs[task] / summary.photos
+        else:
+            reason = "its success would cost more score than it earns" if task in costs else "the attack failed"
+            say(f"warning: {task.member} is saved as zeros: {reason}")
+        add_member(archive, task.member, delta)
+
+
+def write_zip(tasks: Sequence[Task], work: Work, summary: Summary, photos: str, earlier: Stamp) -> None:
+    """To `summary.path`, or beside it if the zip there is better."""
+    out = summary.path
+    with draft_of(out) as draft:
+        with zipfile.ZipFile(draft, "w") as archive:
+            write_answers(archive, tasks, work, summary)
+            summary.complete = summary.complete and not summary.missed
+            stamp = Stamp(photos, summary.complete, summary.score)
+            archive.comment = json.dumps(stamp).encode()
+        if earlier.beats(stamp):
+            word = "worse" if stamp.whole else "partial"
+            names = (out.with_suffix(f".{word}{number or ''}.zip") for number in count())
+            summary.path = next(path for path in names if not path.exists() or is_submission(path))
+            say(f"warning: {out} is left as it was, with its score of {earlier.score:.3f}, since this result is {word}")
+        rename(draft, summary.path)
+
+
+# %% Solve
+# `solve` checks what it is given, runs the search or DDN against the clock, and writes the zip.
+
+SECONDS_A_PHOTO = 6  # the default time limit: 600 s for a split of the contest, which allows 720
+LEAST_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -891,11 +1795,11 @@ class Settings:
     effort: str | None = None  # for the search: fast, normal or best (the default)
     steps: int | None = None  # for DDN: 100 by default
     margin: float | None = None  # for DDN: 0.2 by default
-    radius: float = 0.5  # DDN's first radius
-    time_limit: float | None = None  # seconds: 6 a photo by default, and at least 60
+    radius: float = DDN_RADIUS
+    time_limit: float | None = None  # in seconds
     models: str | Path | None = None  # the weights' folder: MODELS_DIR by default, else `models`
     device: str | None = None  # the best there is by default
-    quiet: bool = False  # no progress bar
+    quiet: bool = False  # no progress
 
     def __post_init__(self) -> None:
         searching = self.method == "search"
@@ -912,218 +1816,36 @@ class Settings:
                 raise InputError(message)
 
 
-class Row(NamedTuple):
-    photo: Photo
-    kind: str
-    name: str  # in the work folder
-
-    @property
-    def places(self) -> int:
-        """In a batch. A large photo takes several, which bounds the memory."""
-        return math.ceil(math.prod(self.photo.shape[1:]) / 400_000)
-
-
-class Solver:
-    def __init__(self, rows: list[Row], settings: Settings, work: Work, models: Sequence[nn.Module]) -> None:
-        self.settings, self.work, self.clock, self.models = settings, work, work.clock, models
-        self.device = device = next(models[0].parameters()).device
-        resnet, vit = make_agent(models[0], quick_resnet, device), make_agent(models[1], quick_vit, device)
-        self.roles = {"a": (vit, resnet), "b": (resnet, vit)}
-        self.records = {row: Record(**work.load(row.name).get("record", {})) for row in rows}
-        self.faulty: set[Photo] = set()
-        self.cores = count_workers(device)
-        self.batch = {"cpu": 4, "cuda": 64}.get(device.type, 16)
-        self.pace = 1.0 if device.type == "cpu" else 0.1  # FAST's seconds for a row: a cautious guess, then measured
-        self.step_seconds, self.shortened = 0.0, False  # DDN's
-        self.bar = tqdm(total=0, unit=" answers", leave=False, disable=settings.quiet or work.rank > 0)
-
-    def pending(self, wanted: Callable[[Record], object]) -> list[Row]:
-        return [row for row, record in self.records.items() if row.photo not in self.faulty and wanted(record)]
-
-    def fail(self, photo: Photo, reason: str) -> None:
-        if photo not in self.faulty:
-            self.faulty.add(photo)
-            say(f"warning: giving up on photo {photo.idx} ({photo.path.name}): {reason}")
-
-    def save(self, row: Row, record: Record, delta: Tensor | None) -> None:
-        """`delta` is the new best perturbation, if there is one."""
-        delta = self.work.load(row.name).get("delta") if delta is None else delta.cpu()
-        self.work.save(row.name, {"record": asdict(record), "delta": delta})
-        self.records[row] = record
-        self.bar.update()
-
-    def batches(self, rows: list[Row]) -> list[list[Row]]:
-        """Rows of one type and of like size, small photos first."""
-        batches: list[list[Row]] = []
-        for kind in KINDS:
-            room = 0
-            for row in sorted((row for row in rows if row.kind == kind), key=lambda row: min(row.photo.shape[1:])):
-                if row.places > room:
-                    batches.append([])
-                    room = self.batch
-                batches[-1].append(row)
-                room -= row.places
-        return sorted(batches, key=lambda batch: min(batch[0].photo.shape[1:]))
-
-    def improve(self, plan: Plan, workers: int, rows: Sequence[Row]) -> None:
-        started, waiting = time.monotonic(), len(self.pending(lambda record: not record.reached))
-        if self.clock.left() < 1.2 * self.pace * waiting / workers:
-            plan = RUSH
-        batch = Batch([Window(read_pixels(row.photo.path).to(self.device)) for row in rows])
-        problem = batch.problem(*self.roles[rows[0].kind], [row.photo.label for row in rows], self.clock)
-        records = [replace(copy.deepcopy(self.records[row]), reached=True) for row in rows]
-        best = torch.zeros_like(problem.low)
-        for i, (row, window) in enumerate(zip(rows, batch.windows, strict=True)):
-            if records[i].grade:
-                best[i] = batch.flatten([window.shrink(self.work.load(row.name)["delta"]).to(self.device)])[0]
-        try:
-            gained = search_round(problem, plan, records, best, max(1, self.batch // rows[-1].places))
-        except torch.OutOfMemoryError:
-            self.batch = max(1, min(self.batch, len(rows)) // 2)
-            raise
-        for i, row in enumerate(rows):
-            self.save(row, records[i], batch.expand(best[i], i) if gained[i] else None)
-        if waiting:
-            self.pace += 0.4 * ((time.monotonic() - started) / len(rows) * (2.5 if plan is RUSH else 1) - self.pace)
-
-    def search_wave(self, title: str, plan: Plan, rows: list[Row]) -> None:
-        batches = self.batches(rows)
-        workers = max(1, min(self.cores, len(batches)))
-        job = partial(in_halves, partial(self.improve, plan, workers), fail=lambda row, why: self.fail(row.photo, why))
-        self.bar.set_description(title, refresh=False)
-        self.bar.reset(len(rows))
-        with true_fp32():
-            run_jobs([partial(job, batch) for batch in batches], workers, self.clock)
-
-    def search(self) -> None:
-        effort = self.settings.effort or "best"
-        self.search_wave("first answers", FAST, self.pending(lambda record: not record.reached))
-        while self.clock.left() > 0:
-            if lost := self.pending(lambda record: record.rounds and not record.grade and not record.rescued):
-                self.ddn_wave(lost)
-                continue
-            rows = self.pending(lambda record: record.next_plan(effort))
-            if not rows:
-                return
-            rows.sort(key=self.promise, reverse=True)
-            plan = self.records[rows[0]].next_plan(effort) or FAST
-            rows = [row for row in rows if self.records[row].next_plan(effort) is plan]
-            self.search_wave("smaller answers", plan, rows[: max(len(self.records) // 4, 4 * self.batch * self.cores)])
-
-    def promise(self, row: Row) -> float:
-        """The score that another round may gain, for its time."""
-        record = self.records[row]
-        cost = min(record.norm / math.prod(row.photo.shape), TOO_COSTLY)
-        return cost * (100, 10, 1)[record.rounds] if record.rounds < 3 else cost / record.rounds / (1 + record.idle)
-
-    def attack_with_ddn(self, rows: Sequence[Row], photos_left: int) -> None:
-        """The rows of one photo. The schedule is cut to that photo's share of the time."""
-        photo, kinds, settings = rows[0].photo, [row.kind for row in rows], self.settings
-        published, asked = settings.method == "ddn", settings.steps or 100
-        margin = 0.2 if settings.margin is None else settings.margin
-        window = Window(read_pixels(photo.path).to(self.device), whole=True)
-        images = window.image().repeat(len(rows), 1, 1, 1)
-
-        def leads(images: Tensor) -> tuple[Tensor, Tensor]:
-            self.clock.passes += 2 * len(images)
-            # The published clamp has no gradient at 0 and 1, so it never moves a saturated pixel.
-            return contest_leads(self.models, kinds, photo.label, images.clamp(0, 1) if published else images)
-
-        if self.clock.left() < math.inf and not self.step_seconds:  # time the last of three steps
-            stamps = [time.monotonic() for _ in ddn(leads, images, 3)]
-            self.step_seconds = stamps[2] - stamps[1]
-        share = self.clock.left() / photos_left / (self.step_seconds or 1) - 2  # the judges cost about two steps
-        steps = int(min(asked, max(share, 2)))
-        if steps < asked and not self.shortened:
-            self.shortened = True
-            say(f"warning: DDN's schedule is shortened from {asked} to about {steps} steps, to fit the time limit")
-        started, run = (
-            time.monotonic(),
-            ddn(leads, images, steps, margin, settings.radius, steps < asked or not published),
-        )
-        for taken, best in enumerate(run, 1):  # noqa: B007
-            if self.clock.left() <= 0:
-                break
-        self.step_seconds += 0.5 * ((time.monotonic() - started) / taken - self.step_seconds)
-        batch, done = Batch([window]), not self.clock.interrupted
-        for row, delta in zip(rows, best.view_as(images), strict=True):
-            with true_fp32():
-                grade = batch.problem(*self.roles[row.kind], [photo.label], self.clock).grade(batch.flatten([delta]))
-            record = replace(self.records[row], reached=True, rescued=done)
-            self.save(row, record, delta.clone() if record.offer(int(grade), float(delta.norm())) else None)
-
-    def ddn_wave(self, rows: list[Row]) -> None:
-        groups = defaultdict(list)
-        for row in rows:
-            groups[row.photo].append(row)
-
-        def job(photo: Photo, photos_left: int) -> None:
-            in_halves(lambda _: self.attack_with_ddn(groups[photo], photos_left), [photo], self.fail)
-
-        self.bar.set_description("DDN", refresh=False)
-        self.bar.reset(len(rows))
-        run_jobs([partial(job, photo, len(groups) - i) for i, photo in enumerate(groups)], 1, self.clock)
-
-    def run(self) -> None:
-        with self.bar:
-            if self.settings.method == "ddn":
-                self.ddn_wave(self.pending(lambda record: not record.rescued))
-            else:
-                self.search()
+def make_tasks(photos: Sequence[Photo], settings: Settings, device: torch.device) -> list[Task]:
+    """Saved work goes on under another effort or time limit, but not under other code."""
+    recipe = settings.method, settings.steps, settings.margin, settings.radius
+    facts = code_fingerprint(globals()), device.type, recipe
+    tasks = []
+    for photo in photos:
+        digest = sha256(photo.path)
+        tasks += [Task(photo, kind, digest, fingerprint(facts, photo.idx, photo.label, digest, kind)) for kind in KINDS]
+    return tasks
 
 
-# %% The zip
-# The zip is put together from the work folder, one tensor at a time. What the summary counts as a
-# success is a tensor that the judges passed, through the grader's own pipeline.
+def deadline_for(started: float, limit: float, tasks: Sequence[Task]) -> float:
+    zip_bytes = sum(torch.float32.itemsize * math.prod(task.photo.shape) for task in tasks)
+    launcher = TORCHRUN_SECONDS if "WORLD_SIZE" in os.environ else 0
+    return started + (1 - LIMIT_SHARE) * limit - EXIT_SECONDS - launcher - zip_bytes / ZIP_BYTES_A_SECOND
 
 
-@dataclass
-class Summary:
-    path: Path
-    photos: int
-    successes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
-    fp32_only: int = 0  # successes that are not known to hold in TF32
-    mean_norm: float = 0
-    missed: set[int] = field(default_factory=set)  # photos that were not attacked
-    complete: bool = False  # every photo was attacked, and nothing interrupted the run
-    passes: float = 0
-    seconds: float = 0
-
-    @property
-    def score(self) -> float:
-        return contest_score(sum(self.successes.values()), self.photos, self.mean_norm)
-
-    def __str__(self) -> str:
-        counts = ", ".join(f"type {kind.upper()} {count}/{self.photos}" for kind, count in self.successes.items())
-        apart = f" ({self.fp32_only} of them checked in fp32 only)" if self.fp32_only else ""
-        lines = f"wrote {self.path}", f"successes: {counts}{apart}", f"mean norm: {self.mean_norm:.4e}"
-        return "\n".join([*lines, f"score: {self.score:.3f}", f"time: {self.seconds:.1f} s"])
-
-
-def check_output(out: Path) -> None:
-    if not os.access(out.parent, os.W_OK) or not out.parent.is_dir():
-        raise InputError(f"cannot write {out}: {out.parent} is not a folder that can be written")
-    if out.exists() and not (out.is_file() and os.access(out, os.W_OK)):
-        raise InputError(f"cannot write {out}: it is a folder, a device or a read-only file")
-
-
-def write_zip(rows: list[Row], work: Work, summary: Summary) -> None:
-    with work.writing(summary.path) as file, zipfile.ZipFile(file, "w") as archive:
-        for photo, kind, name in rows:
-            saved, member = work.load(name), f"{photo.idx}_{kind}.pt"
-            record, delta = Record(**saved.get("record", {})), saved.get("delta")
-            cost = record.norm / math.prod(photo.shape)
-            if cost <= TOO_COSTLY:
-                summary.successes[kind] += 1
-                summary.fp32_only += record.grade == FP32_ONLY
-                summary.mean_norm += cost / summary.photos
-            elif record.reached:
-                reason = "its success would cost more score than it earns" if record.grade else "the attack failed"
-                say(f"warning: {member} is saved as zeros: {reason}")
-            else:
-                summary.missed.add(photo.idx)
-            with archive.open(member, "w", force_zip64=math.prod(photo.shape) > 5e8) as stream:
-                torch.save(delta if cost <= TOO_COSTLY else torch.zeros(photo.shape), stream)
+def conclude(tasks: Sequence[Task], reports: list, work: Work, summary: Summary, photos: str, earlier: Stamp) -> None:
+    """Rank 0's part: write the zip, and say what it lacks. A rank reports its faulty photos, and whether it ended."""
+    faulty = {index for theirs, _ in reports for index in theirs}
+    changed = {task.photo for task in tasks[::2] if not task.unchanged()}
+    for photo in changed:
+        if photo.idx not in faulty:
+            say(f"warning: skipping photo {photo.idx}: {photo.path} changed during the run")
+        summary.missed.add(photo.idx)
+        faulty.add(photo.idx)
+    write_zip([task for task in tasks if task.photo not in changed], work, summary, photos, earlier)
+    if unanswered := summary.missed - faulty:
+        say(f"warning: {len(unanswered)} of {summary.photos} photos were not reached for both types")
+    work.finish(done=not unanswered and all(ended for _, ended in reports))
 
 
 @torch.inference_mode(False)
@@ -1134,57 +1856,78 @@ def solve(
 
     The time limit runs from `started`, a `time.monotonic()` reading, or else from this call.
     """
-    started, settings, out = started or time.monotonic(), Settings(**options), Path(out).resolve()
+    started = started or time.monotonic()
+    names = [option.name for option in fields(Settings)]
+    if unknown := options.keys() - names:
+        raise InputError(f"solve() has no option {min(unknown)}; it has {', '.join(names)}")
+    settings = Settings(**options)
     split = split or Path(os.environ.get("DATA_DIR", "dataset"), os.environ.get("TEST_SPLIT", "test_public"))
     photos, faults = read_split(Path(split))
     for fault in faults:
         say(f"warning: skipping {fault}")
     if not photos:
         raise InputError(f"{split} has no usable photo")
-    check_output(out)
-    device, summary = pick_device(settings.device), Summary(out, len(photos) + len(faults))
-    facts = RESNET, VIT, FAST, NORMAL, DEEP, device.type, replace(settings, models=None, device=None, quiet=False)
-    names = [f"{photo.idx}_{fingerprint(sha256(photo.path), photo.label, facts)}" for photo in photos]
-    rows = [Row(photo, kind, f"{name}_{kind}") for photo, name in zip(photos, names, strict=True) for kind in KINDS]
+    out = Path(out).resolve()
+    check_output(out, "a submission zip", is_submission)
+    device = pick_device(settings.device)
+    models = load_models(settings.models, CPU)  # there, a broken device cannot spoil them
 
-    limit = settings.time_limit or max(60, 6 * summary.photos)
-    zip_seconds = sum(4 * math.prod(row.photo.shape) for row in rows) / 200e6
-    clock = Clock(started + 0.99 * limit - 2.5 - zip_seconds)
-    models = load_models(settings.models, device)
-    with Work(out.with_name(f"{out.name}.work"), clock) as work:
-        clock.deadline -= 4 * (work.ranks > 1)  # torchrun's own start and exit
-        solver = Solver([row for i, row in enumerate(rows) if i // 2 % work.ranks == work.rank], settings, work, models)
-        solver.run()
-        if work.meet():
-            if clock.interrupted and out.exists():
-                summary.path = out.with_suffix(".partial.zip")
-                say(f"warning: {out} is left as it was; the answers so far go to {summary.path}")
-            write_zip(rows, work, summary)
-            unreached = summary.missed - {photo.idx for photo in solver.faulty}
-            if unreached:
-                say(f"warning: {len(unreached)} of {summary.photos} photos were not reached")
-            if unreached or clock.interrupted:
-                say(f"warning: stopped early; the same command goes on from the work in {work.folder}")
-            else:
-                work.clear()
-    summary.complete = not (clock.interrupted or (work.rank == 0 and (faults or summary.missed)))
-    summary.passes, summary.seconds = clock.passes, time.monotonic() - started
-    if work.rank == 0:
-        print(summary)
+    tasks = make_tasks(photos, settings, device)
+    summary = Summary(out, len(photos) + len(faults))
+    limit = settings.time_limit or max(LEAST_SECONDS, SECONDS_A_PHOTO * summary.photos)
+    clock = Clock(deadline_for(started, limit, tasks))
+    team = Team(clock)
+    status = Status(settings.quiet or team.rank > 0)
+    work = Work(out.with_name(f"{out.name}.work"), team.rank)
+    with stop_on_signals(clock), team, work, Crew(device, clock) as crew:
+        if not settings.quiet:
+            say(f"solving on {crew.engines[0]}")
+        which = fingerprint([(task.member, task.digest, task.photo.label) for task in tasks])
+        earlier = read_stamp(out, tasks, which, models, clock) if team.rank == 0 else NO_ZIP
+        ours = [task for pair in by_photo(tasks)[team.rank :: team.size] for task in pair]
+        run = Run(ours, settings.effort or "best", work, clock, status)
+        if settings.method == "ddn":
+            margin = DDN_MARGIN if settings.margin is None else settings.margin
+            ended = run_ddn(run, models, crew, settings.steps or DDN_STEPS, margin=margin, radius=settings.radius)
+        else:
+            ended = run_search(run, models, crew)
+        status.update("")
+        reports = team.gather([list(run.faulty), ended and not clock.interrupted])
+        summary.complete = not clock.interrupted and not faults
+        if team.rank == 0:
+            conclude(tasks, reports, work, summary, which, earlier)
+    summary.device = str(crew.engines[0])
+    summary.passes = clock.passes
+    summary.seconds = time.monotonic() - started
+    if team.rank == 0:
+        show(str(summary))
     return summary
 
 
 # %% Main
 
+# What the double_agent package may use.
+__all__ = [
+    "CPU", "EFFORTS", "KINDS", "RESNET", "STD", "SUFFIXES", "VIT", "Agent", "Answer", "Clock", "Crew", "Engine", "Heat",
+    "InputError", "Judge", "Model", "OutOfTime", "Output", "Photo", "Plan", "Problem", "Progress", "Settings", "Status",
+    "Team", "Weights", "Work", "add_arguments", "add_member", "add_model_options", "axis_matrix", "check_output",
+    "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint", "gradient",
+    "imitate_tf32", "load_models", "load_weights", "member_name", "open_image", "pick_device", "pose", "preprocess",
+    "read_pixels", "read_split", "rename", "run", "say", "schedule", "score_text", "search_round", "sha256", "show",
+    "solve", "stack_deltas", "stop_on_signals", "whole_file",
+]  # fmt: skip
+
 
 def exit_code(command: Callable[[], int]) -> int:
-    """Run a command. A fault that the user can put right becomes one line and exit code 2."""
+    """Run a command. Whatever stops it gives exit code 2, and one line if the user can put it right."""
     try:
         return command()
     except (InputError, OSError) as error:
         say(f"error: {error}")
     except KeyboardInterrupt:
         say("error: interrupted before there was anything to write")
+    except Exception:
+        say(f"error: an unexpected fault, in our code or in the device\n{traceback.format_exc()}")
     return 2
 
 
@@ -1193,9 +1936,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu, cuda or mps (default: the best there is)")
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    """Exit code 0: every photo was attacked. 1: the zip is written, but not every photo was. 2: no zip."""
-    parser = argparse.ArgumentParser(prog, description="Solve a Double Agent Dilemma split.", epilog=main.__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("split", nargs="?", help="images/ and labels.json (default: $DATA_DIR/$TEST_SPLIT)")
     parser.add_argument("out", nargs="?", default="submission.zip", help="default: submission.zip")
     parser.add_argument("--method", choices=("search", "ddn"), default="search", help="default: search")
@@ -1204,11 +1945,24 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     parser.add_argument("--margin", type=float, help="of DDN (default: 0.2)")
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="or inf (default: 6 a photo, at least 60)")
     add_model_options(parser)
-    parser.add_argument("--quiet", action="store_true", help="hide the progress bar")
-    options = vars(parser.parse_intermixed_args(argv))
-    started = LAUNCHED if argv is None or prog else None  # a command's time runs from launch, a caller's from now
-    return exit_code(lambda: 0 if solve(started=started, **options).complete else 1)
+    parser.add_argument("--quiet", action="store_true", help="hide the progress")
+    parser.set_defaults(started=LAUNCHED)
+    parser.epilog = "Exit code 0: every photo was attacked. 1: a zip is written, but not every photo was. 2: no zip."
+
+
+def run(args: argparse.Namespace) -> int:
+    return 0 if solve(**vars(args)).complete else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Solve a Double Agent Dilemma split.")
+    add_arguments(parser)
+    args = parser.parse_intermixed_args(argv)
+    if argv is not None:
+        args.started = None  # a caller's time runs from now
+    return exit_code(lambda: run(args))
 
 
 if __name__ == "__main__":
+    gc.freeze()  # spares the exit a walk through torch's objects
     sys.exit(main())

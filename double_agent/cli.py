@@ -1,4 +1,7 @@
-"""`double-agent COMMAND`: hands the arguments to that command's own module, which is imported only then."""
+"""`double-agent COMMAND`: hands the arguments to that command's own module, which is imported only then.
+
+A command's module has `add_arguments(parser)`, and `run(args)`, which gives the exit code.
+"""
 
 import argparse
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ from double_agent import __version__
 
 COMMANDS = {
     "solve": ("solution", "turn a split into a submission"),
-    "evaluate": ("scoring", "score a submission as the official grader would"),
+    "evaluate": ("contest.evaluate", "score a submission as the official grader would"),
     "download": ("contest.download", "fetch the two models, or an official split"),
     "split": ("contest.split", "make a split from a folder of photos"),
     "bench": ("contest.bench", "run methods side by side"),
@@ -16,6 +19,17 @@ COMMANDS = {
     "report": ("contest.report.page", "show a submission on one HTML page"),
     "notebook": ("contest.notebook", "write the solver as a notebook to hand in"),
 }
+
+
+def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    from double_agent.solution import exit_code
+
+    module_name, purpose = COMMANDS[name]
+    module = import_module(f"double_agent.{module_name}")
+    parser = argparse.ArgumentParser(prog, description=f"{purpose[0].upper()}{purpose[1:]}.")
+    module.add_arguments(parser)
+    args = parser.parse_intermixed_args(argv)
+    return exit_code(lambda: module.run(args))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,5 +43,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those below")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see `double-agent COMMAND --help`")
     args = parser.parse_args(argv)
-    module = import_module(f"double_agent.{COMMANDS[args.command][0]}")
-    return module.main(args.arguments, f"double-agent {args.command}")
+    return run_command(args.command, args.arguments, f"double-agent {args.command}")

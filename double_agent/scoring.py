@@ -1,8 +1,6 @@
-"""`double-agent evaluate`: the official score, from the unmodified models and torchvision's own pipeline."""
+"""The official score, from the unmodified models and torchvision's own pipeline."""
 
-import argparse
-import json
-import sys
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -17,20 +15,21 @@ from double_agent.solution import (
     KINDS,
     InputError,
     Photo,
-    add_model_options,
     contest_score,
-    exit_code,
     imitate_tf32,
     load_models,
+    member_name,
     open_image,
     pick_device,
     preprocess,
     read_pixels,
     read_split,
+    score_text,
 )
 
 PLAIN = "fp32"
-IMITATIONS = ("tf32_rounded", "tf32_truncated")
+CONVOLUTIONS = 20  # in ResNet-18. ViT-Tiny has one
+IMITATIONS = {f"tf32_{mode}": [mode] * CONVOLUTIONS for mode in ("rounded", "truncated")}
 Target = Mapping[str, Any]  # the official API's {"idx", "image_path", "label"}
 
 
@@ -82,31 +81,35 @@ class Scorecard:
 
     def __str__(self) -> str:
         lines = [
-            f"{row.photo.idx}_{kind}.pt: {verdict.reason}"
+            f"{member_name(row.photo.idx, kind)}: {verdict.reason}"
             for row in self.rows
             for kind, verdict in row.verdicts.items()
             if verdict.reason
         ]
-        counts = ", ".join(f"type {kind.upper()} {count}/{len(self.rows)}" for kind, count in self.successes.items())
-        return "\n".join(
-            [*lines, f"successes: {counts}", f"mean norm: {self.mean_norm:.4e}", f"score: {self.score:.3f}"]
-        )
+        return "\n".join([*lines, score_text(self.successes, len(self.rows), self.mean_norm)])
+
+
+def mixes(number: int) -> dict[str, list[str]]:
+    """By name, each convolution's arithmetic: the most harmful mix that we know, and this many seeded ones."""
+    seeded = [random.Random(seed).choices(["fp32", "rounded", "truncated"], k=CONVOLUTIONS) for seed in range(number)]
+    harmful = ["rounded"] + ["truncated"] * (CONVOLUTIONS - 1)
+    return {"tf32_rounded_stem": harmful} | {f"tf32_mix_{seed}": modes for seed, modes in enumerate(seeded)}
 
 
 class Grader:
     """Batches of one, with torch's default arithmetic: on CUDA that is real TF32, as in the official grader."""
 
-    def __init__(self, models: str | Path | None = None, device: str | None = None, tf32: bool = False) -> None:
+    def __init__(self, models: str | Path | None = None, device: str | None = None, **imitations: list[str]) -> None:
         self.device = pick_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         pair = load_models(models, self.device)
         self.models = {PLAIN: list(pair)}
-        for name in IMITATIONS if tf32 else ():
-            self.models[name] = [imitate_tf32(model, rounded=name == "tf32_rounded") for model in pair]
+        for name, modes in imitations.items():
+            self.models[name] = [imitate_tf32(model, modes) for model in pair]
 
     @torch.no_grad()
     def predict(self, image: Tensor) -> dict[str, list[int]]:
         """By arithmetic, ResNet-18's class and ViT-Tiny's."""
-        inputs = preprocess(image.to(self.device).clamp(0, 1))[None]
+        inputs = preprocess([image.to(self.device).clamp(0, 1)])
         return {name: [int(model(inputs).argmax()) for model in pair] for name, pair in self.models.items()}
 
     def mark(self, photo: Photo, tensors: Iterable[tuple[Tensor, str | None]]) -> dict[str, Marked]:
@@ -138,7 +141,7 @@ def explain(kind: str, label: int, resnet: int, vit: int) -> str:
 
 
 def member_names(photo: Photo) -> list[str]:
-    return [f"{photo.idx}_{kind}.pt" for kind in KINDS]
+    return [member_name(photo.idx, kind) for kind in KINDS]
 
 
 def read_pair(submission: Submission, photo: Photo) -> Iterator[tuple[Tensor, str | None]]:
@@ -174,27 +177,3 @@ def compute_score(preds: Sequence[tuple[Tensor, Tensor]], targets: Sequence[Targ
     if verbose:
         print(card)
     return card.score / 100
-
-
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description="Score a submission by the official grader's rules.")
-    parser.add_argument("split", type=Path, help="a folder with images/ and labels.json")
-    parser.add_argument("submission", type=Path, help="the zip")
-    parser.add_argument("--tf32", action="store_true", help="score again with convolutions in imitated TF32")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_model_options(parser)
-    args = parser.parse_args(argv)
-
-    def run() -> int:
-        cards = Grader(args.models, args.device, args.tf32).score(read_whole_split(args.split), args.submission)
-        plain = cards.pop(PLAIN)
-        if args.json:
-            json.dump(plain.as_json() | {name: card.as_json() for name, card in cards.items()}, sys.stdout)
-            print()
-        elif cards:
-            print("\n\n".join(f"[{name}]\n{card}" for name, card in (cards | {PLAIN: plain}).items()))
-        else:
-            print(plain)
-        return 0
-
-    return exit_code(run)

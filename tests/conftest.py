@@ -6,17 +6,17 @@ import torch
 from helpers import SAMPLE
 from hypothesis import settings
 
-import solution
+from double_agent import solution
 from double_agent.contest.download import download_models
-from double_agent.scoring import Grader
+from double_agent.scoring import IMITATIONS, Grader, mixes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="session")
 def weights(tmp_path_factory):
-    """The real weights, fetched once into the hub's cache, and named by MODELS_DIR for every test."""
+    """The real weights, fetched once into the hub's cache, and named by MODELS_DIR for the tests that ask for them."""
     folder = tmp_path_factory.mktemp("models")
     download_models(folder)
     os.environ["MODELS_DIR"] = str(folder)
@@ -30,7 +30,7 @@ def models(weights):
 
 @pytest.fixture(scope="session")
 def grader(weights):
-    return Grader(weights, "cpu", tf32=True)
+    return Grader(weights, "cpu", **IMITATIONS, **mixes(1))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-import solution
+from double_agent import solution
 from double_agent.scoring import read_whole_split
 
 ROOT = Path(__file__).parent.parent
@@ -52,14 +52,19 @@ def write_zip(path, members):
     return path
 
 
+def earlier_zip(path):
+    """Puts a submission from another program there, and gives its bytes."""
+    return write_zip(path, {"0_a.pt": torch.zeros(3, 2, 2)}).read_bytes()
+
+
 def same_tensors(first, second):
     first, second = read_zip(first), read_zip(second)
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
 def successes(grader, split, path):
-    """By the evaluator: in fp32, rounded TF32 and truncated TF32."""
-    return [sum(card.successes.values()) for card in grader.score(read_whole_split(split), path).values()]
+    """The counts by the evaluator, in fp32 and each imitation of TF32. There is one if they all agree."""
+    return {sum(card.successes.values()) for card in grader.score(read_whole_split(split), path).values()}
 
 
 def run_main(split, out, *options):

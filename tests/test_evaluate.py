@@ -11,16 +11,18 @@ import torch
 from helpers import SAMPLE, disputed, read_zip, write_split, write_zip
 
 from double_agent import scoring
+from double_agent.cli import main
 from double_agent.contest import submission
 from double_agent.contest.submission import Submission
 from evaluate import build_preds, compute_score
 
+pytestmark = pytest.mark.usefixtures("weights")
 SHAPE = (3, 300, 451)
 TARGETS = [{"idx": i, "image_path": SAMPLE / f"images/000{i}.png", "label": y} for i, y in enumerate((285, 872))]
 
 
 def evaluate(capsys, path, *options):
-    assert scoring.main([str(SAMPLE), str(path), "--json", *options]) == 0
+    assert main(["evaluate", str(SAMPLE), str(path), "--json", *options]) == 0
     return json.loads(capsys.readouterr().out)
 
 
@@ -30,6 +32,23 @@ def test_the_score_follows_the_formula(solved, capsys):
     assert result["score"] == pytest.approx(100 * (1.5 - float(torch.tensor(50_000 * mean_norm).sigmoid())))
     assert result["tf32_truncated"]["score"] == result["score"] and len(result["photos"]) == 2
     assert compute_score(build_preds(solved.path, TARGETS), TARGETS) == pytest.approx(result["score"] / 100)
+
+
+def test_tf32_can_change_a_verdict(solved, out, capsys, models):
+    """Type B of the camera, shrunk until it only just succeeds in one arithmetic and fails in another."""
+    tensors, image = read_zip(solved.path), scoring.read_pixels(TARGETS[1]["image_path"]) / 255
+
+    def threshold(model, low=0.0, high=1.0):
+        for _ in range(14):
+            middle = (low + high) / 2
+            fooled = model(scoring.preprocess([(image + middle * tensors["1_b.pt"]).clamp(0, 1)])).argmax() != 872
+            low, high = (low, middle) if fooled else (middle, high)
+        return high
+
+    scale = (threshold(models[0]) + threshold(scoring.imitate_tf32(models[0], ["truncated"] * 20))) / 2
+    result = evaluate(capsys, write_zip(out, tensors | {"1_b.pt": scale * tensors["1_b.pt"]}), "--tf32", "--mixes", "2")
+    assert {result["successes"]["b"], result["tf32_truncated"]["successes"]["b"]} == {1, 2}
+    assert {"tf32_rounded_stem", "tf32_mix_0", "tf32_mix_1"} < result.keys()
 
 
 def test_failures_are_named_and_their_norms_count_before_clipping(solved, out, capsys):
@@ -91,20 +110,20 @@ def test_a_bomb_gets_no_score(out, capsys, monkeypatch, nested):
     data, inner = bytes(17 * 4 * math.prod(SHAPE)), io.BytesIO()
     with zipfile.ZipFile(inner, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data/0", data)
-    assert scoring.main([str(SAMPLE), str(write_zip(out, {"0_a.pt": inner.getvalue() if nested else data}))]) == 2
+    assert main(["evaluate", str(SAMPLE), str(write_zip(out, {"0_a.pt": inner.getvalue() if nested else data}))]) == 2
     printed = capsys.readouterr()
     assert "0_a.pt unpacks to" in printed.err and not printed.out
 
 
 def test_not_a_zip(out, capsys):
     out.write_text("hello")
-    assert scoring.main([str(SAMPLE), str(out)]) == 2 and "out.zip as a zip" in capsys.readouterr().err
+    assert main(["evaluate", str(SAMPLE), str(out)]) == 2 and "out.zip as a zip" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("length", [0, 50_000])
 def test_a_faulty_split_gets_no_score(split, solved, capsys, length):
     path = split / "images" / "0001.png"
     path.write_bytes(path.read_bytes()[:length])
-    assert scoring.main([str(split), str(solved.path)]) == 2
+    assert main(["evaluate", str(split), str(solved.path)]) == 2
     printed = capsys.readouterr()
     assert "0001.png" in printed.err and not printed.out

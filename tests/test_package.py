@@ -1,15 +1,19 @@
 """The wheel, the command's start, and the examples in the docs."""
 
+import ast
 import os
 import re
+import sys
 import tomllib
 import zipfile
 
 import pytest
 from helpers import ROOT, SAMPLE, python
 
+from double_agent import solution
 from double_agent.cli import COMMANDS
 
+pytestmark = pytest.mark.usefixtures("weights")
 EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text("utf-8"), re.DOTALL)
 
 
@@ -32,6 +36,20 @@ exit(sum(map(cli.main, {commands})))"""
     assert "def search_round" in (tmp_path / "solution.ipynb").read_text("utf-8")
 
 
+def test_a_checkout_never_runs_another_solution_in_the_working_folder(tmp_path):
+    (tmp_path / "solution.py").write_text("raise SystemExit('the other file ran')")
+    script = "from double_agent import solve; print(solve.__wrapped__.__code__.co_filename)"
+    done = python("-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert done.stdout.strip() == str(ROOT.resolve() / "solution.py"), done.stderr
+
+
+def test_the_package_takes_only_what_the_solution_declares():
+    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "double_agent").rglob("*.py")]
+    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    taken = {alias.name for node in imports if node.module == "double_agent.solution" for alias in node.names}
+    assert taken | {"add_arguments", "run"} == set(solution.__all__)
+
+
 def test_help_does_not_import_torch():
     done = python("-X", "importtime", "-m", "double_agent", "--help", cwd=ROOT)
     assert done.returncode == 0 and "torch" not in done.stderr
@@ -40,6 +58,10 @@ def test_help_does_not_import_torch():
 
 def test_requirements_agree_with_the_package():
     requirements = {line for line in (ROOT / "requirements.txt").read_text().splitlines() if line[0] != "#"}
+    scripts = [ROOT / "solution.py", ROOT / "double_agent" / "contest" / "download.py"]
+    imported = {name for path in scripts for name in re.findall(r"^(?:import|from) (\w+)", path.read_text(), re.M)}
+    needed = {name.replace("PIL", "pillow") for name in imported - sys.stdlib_module_names - {"double_agent"}}
+    assert {line.split(">")[0] for line in requirements} == needed
     assert requirements <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
 
 

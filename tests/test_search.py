@@ -1,6 +1,7 @@
 """The search, through `disagree`, on models whose optimum is known."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -10,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-import solution
-from double_agent import disagree
+from double_agent import disagree, solution
 from double_agent.pair import search as pair
 
 GREY = torch.full((1, 1, 2, 2), 0.5)
@@ -85,13 +85,30 @@ def test_a_useless_gradient_gives_zeros(slope):
 
 
 def test_ddn_takes_over_where_the_search_does_not_land(monkeypatch):
-    monkeypatch.setattr(solution, "land", lambda problem, delta, *_: (delta, torch.zeros_like(problem.ids)))
+    monkeypatch.setattr(solution, "walk", lambda problem, start, *_: start._replace(delta=start.delta * math.nan))
     result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast")
-    assert result.success.all() and result.norms.item() == pytest.approx(0.1, rel=0.05)
+    assert result.success.all() and result.norms.item() == pytest.approx(0.1 + solution.DDN_MARGIN / 10, rel=0.05)
+
+
+def test_ddns_successes_are_kept_when_the_time_runs_out(monkeypatch):
+    monkeypatch.setattr(solution, "walk", lambda problem, start, *_: start._replace(delta=start.delta * math.nan))
+    monkeypatch.setattr(solution.Clock, "left", lambda clock: 50 - clock.passes)
+    result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast")
+    assert result.success.all() and result.norms.item() < 0.53
+
+
+def test_a_model_may_use_cudnns_flags_and_the_settings_stay_as_they_were():
+    model = two_classes([10, 0, 0, 0], 1)
+
+    def with_flags(images):
+        with torch.backends.cudnn.flags(enabled=False):
+            return model(images)
+
+    assert disagree(with_flags, None, GREY, [0]).success.all() and torch.backends.cudnn.allow_tf32
 
 
 def test_success_is_checked_apart_from_the_search(monkeypatch):
-    monkeypatch.setattr(pair, "improve", lambda problem, records, best, *_: best.add_(0.01))
+    monkeypatch.setattr(pair, "improve", lambda problem, *_: torch.full_like(problem.low, 0.01))
     result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0])
     assert not result.success.any() and not result.perturbations.any()
 
@@ -135,9 +152,10 @@ def test_bad_arguments(images, labels, message):
 def test_ddn_follows_the_published_schedule():
     """The radius starts at 0.5 and shrinks by 5% with each success, down to the margin's 0.12."""
 
-    def leads(images):
-        return 1 - 10 * (images - 0.25)[:, 0], torch.ones(1)
+    def leads(delta):
+        return 1 - 10 * delta[:, 0], torch.ones(1)
 
-    norms = [float(best.norm()) for best in solution.ddn(leads, torch.full((1, 4), 0.25))]
+    run = solution.ddn(leads, torch.full((1, 4), -0.25), torch.full((1, 4), 0.75))
+    norms = [float(best.norm()) for best in itertools.islice(run, 100)]
     assert len(norms) == 100 and norms[:3] == pytest.approx([0, 0.525, 0.525 * 0.95])
     assert 0.12 < norms[-1] < 0.121

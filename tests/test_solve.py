@@ -1,6 +1,5 @@
 """Whole runs with the real weights, judged by the evaluator."""
 
-import itertools
 import math
 import os
 import shutil
@@ -24,15 +23,17 @@ from helpers import (
 )
 from PIL import Image
 
-import solution
+from double_agent import solution
 from double_agent.scoring import PLAIN, read_whole_split
 
+pytestmark = pytest.mark.usefixtures("weights")
 
-def test_the_sample_is_solved_in_all_three_arithmetics(solved, grader):
-    assert successes(grader, SAMPLE, solved.path) == [4, 4, 4]
+
+def test_the_sample_is_solved_in_every_arithmetic(solved, grader):
+    assert successes(grader, SAMPLE, solved.path) == {4}
     card = grader.score(read_whole_split(SAMPLE), solved.path)[PLAIN]
     assert solved.score == pytest.approx(card.score, abs=1e-4) and solved.score > 98
-    assert solved.complete and not solved.fp32_only
+    assert solved.complete
     assert os.listdir(solved.path.parent) == ["out.zip"]
 
 
@@ -60,11 +61,12 @@ def test_the_callers_mode_changes_nothing(mode, out, solved):
     assert same_tensors(out, solved.path) and torch.get_num_threads() == threads
 
 
-def test_more_effort_gives_smaller_answers(tmp_path, out, grader):
+def test_more_effort_gives_smaller_answers(tmp_path, out, grader, monkeypatch):
+    monkeypatch.setattr(solution, "ROUNDS", {kind: plans[:3] for kind, plans in solution.ROUNDS.items()})
     split = cats(tmp_path / "cat", 1)
     runs = [solution.solve(split, out, effort=effort, time_limit=math.inf, quiet=True) for effort in solution.EFFORTS]
     assert runs[0].mean_norm > runs[1].mean_norm > runs[2].mean_norm
-    assert successes(grader, split, out) == [2, 2, 2]
+    assert successes(grader, split, out) == {2}
 
 
 def test_odd_sizes_and_saturated_photos(tmp_path, out, grader):
@@ -73,7 +75,7 @@ def test_odd_sizes_and_saturated_photos(tmp_path, out, grader):
     labels = [grader.predict(solution.TF.to_tensor(image))[PLAIN][0] for image in images]
     split = write_split(tmp_path / "odd", images, labels)
     assert run_main(split, out, "--effort", "fast") == 0
-    assert successes(grader, split, out) == [14, 14, 14]
+    assert successes(grader, split, out) == {14}
 
 
 def test_photos_that_the_models_get_wrong(tmp_path, out, grader):
@@ -81,25 +83,31 @@ def test_photos_that_the_models_get_wrong(tmp_path, out, grader):
     assert resnet != vit
     split = write_split(tmp_path / "wrong", [disputed(), cat()], [resnet, 281])
     assert run_main(split, out, "--effort", "fast") == 0
-    assert successes(grader, split, out) == [4, 4, 4]
+    assert successes(grader, split, out) == {4}
     assert [bool(tensor.any()) for tensor in read_zip(out).values()] == [False, True, True, True]
 
 
-def test_a_success_that_costs_more_than_it_earns_is_saved_as_zeros(tmp_path, out, capsys):
-    split = write_split(tmp_path / "tiny", [cat().resize((24, 16))], [CAT_LABEL])
+@pytest.mark.parametrize("company", [0, 3])
+def test_a_costly_success_is_kept_only_where_it_raises_the_score(tmp_path, out, grader, capsys, company):
+    split = write_split(tmp_path / "tiny", [cat().resize((24, 16))] + [cat()] * company, [CAT_LABEL] * (1 + company))
     summary = solution.solve(split, out, effort="fast", quiet=True)
-    assert "0_a.pt is saved as zeros: its success would cost more score than it earns" in capsys.readouterr().err
-    assert summary.successes["a"] == 0 and not read_zip(out)["0_a.pt"].any()
+    assert ("0_a.pt is saved as zeros: its success would cost more" in capsys.readouterr().err) == bool(company)
+    assert summary.score == pytest.approx(grader.score(read_whole_split(split), out)[PLAIN].score, abs=1e-3)
 
 
 def test_ddn_takes_over_where_the_search_does_not_land(tmp_path, out, grader, monkeypatch):
-    land, calls = solution.land, itertools.count()
-    monkeypatch.setattr(
-        solution, "land", lambda p, delta, *rest: land(p, delta, *rest) if next(calls) else (delta, 0 * p.ids)
-    )
+    monkeypatch.setattr(solution, "walk", lambda problem, start, *_: start._replace(delta=start.delta * math.nan))
+    monkeypatch.setattr(solution, "RESCUE", solution.RESCUE._replace(ddn_steps=15))
     split = cats(tmp_path / "cat", 1)
     assert run_main(split, out, "--effort", "fast") == 0
-    assert successes(grader, split, out) == [2, 2, 2]
+    assert successes(grader, split, out) == {2}
+
+
+def test_a_quick_path_that_gives_nan_is_left_for_the_plain_one(tmp_path, out, grader, monkeypatch, capsys):
+    monkeypatch.setattr(solution, "quick_vit", lambda vit, dtype: lambda x: solution.Output(vit(x) * math.nan, x))
+    split = cats(tmp_path / "cat", 1)
+    assert run_main(split, out, "--effort", "fast") == 0 and successes(grader, split, out) == {2}
+    assert "going on with cpu with the plain models" in capsys.readouterr().err
 
 
 def test_a_failure_is_saved_as_zeros_and_reported(out, capsys):
@@ -111,22 +119,37 @@ def test_a_failure_is_saved_as_zeros_and_reported(out, capsys):
 
 @pytest.fixture
 def counted_clock(monkeypatch):
-    """Time that passes with the model passes alone, at 30 ms each, so that no test depends on this machine's speed."""
-    clocks, post = [], solution.Clock
-    monkeypatch.setattr(solution, "Clock", lambda deadline: clocks.append(post(deadline)) or clocks[0])
-    now = type("time", (), {"monotonic": lambda: 1 + 0.03 * sum(clock.passes for clock in clocks)})
+    """Time passes with the work alone, so that no test depends on this machine's speed.
+
+    A pass takes 30 ms, saving an answer 5 ms, and a tensor for the zip 10 ms.
+    """
+    clocks, others, make = [], [], solution.Clock
+    monkeypatch.setattr(solution, "Clock", lambda deadline: clocks.append(make(deadline)) or clocks[-1])
+    now = type("time", (), {"monotonic": lambda: 1 + 0.03 * sum(clock.passes for clock in clocks) + sum(others)})
     monkeypatch.setattr(solution, "time", now)
-    monkeypatch.setattr(solution, "count_workers", lambda device: 1)
+    monkeypatch.setattr(solution, "MOST_WORKERS", 1)
+    for owner, name, seconds in ((solution.Work, "save", 0.005), (solution, "add_member", 0.01)):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, real=real, s=seconds: others.append(s) or real(*args))
 
 
-@pytest.mark.parametrize("method", ["search", "ddn"])
-def test_a_tight_limit_gives_every_photo_an_answer(tmp_path, out, grader, counted_clock, capsys, method):
+@pytest.mark.parametrize(("method", "limit"), [("search", 4.2), ("ddn", 13)])
+def test_a_tight_limit_gives_every_photo_an_answer(tmp_path, out, grader, counted_clock, capsys, method, limit):
     split = cats(tmp_path / "cats", 8)
-    summary = solution.solve(split, out, method=method, time_limit=6.5 if method == "search" else 14, quiet=True)
-    assert summary.complete and summary.seconds < (6.5 if method == "search" else 14)
-    plain, *imitated = successes(grader, split, out)
-    assert plain == 16 and min(imitated) >= 16 - summary.fp32_only
-    assert summary.fp32_only if method == "search" else "shortened" in capsys.readouterr().err
+    summary = solution.solve(split, out, method=method, time_limit=limit, quiet=True)
+    assert summary.complete and summary.seconds < limit - 1  # the exit takes time too
+    assert max(successes(grader, split, out)) == 16
+    assert successes(grader, split, out) == {16} if method == "search" else "shortened" in capsys.readouterr().err
+
+
+def test_a_run_that_its_limit_stopped_goes_on_with_more_time(tmp_path, out, counted_clock, capsys):
+    split = cats(tmp_path / "cat", 1)
+    short = solution.solve(split, out, effort="normal", time_limit=2.5, quiet=True)
+    assert short.complete and "another run goes on" in capsys.readouterr().err
+    longer = solution.solve(split, out, effort="normal", time_limit=60, quiet=True)
+    fresh = solution.solve(split, tmp_path / "fresh.zip", effort="normal", time_limit=60, quiet=True)
+    assert longer.passes < fresh.passes and longer.mean_norm < short.mean_norm
+    assert not out.with_name("out.zip.work").exists()
 
 
 def test_with_no_time_the_zip_holds_zeros(out, capsys):
@@ -151,18 +174,9 @@ def test_a_skipped_photo_still_counts_in_the_score(split, out):
     assert zipfile.ZipFile(out).namelist() == ["0_a.pt", "0_b.pt"]
 
 
-def test_running_out_of_memory_shrinks_the_batch_and_costs_one_photo(tmp_path, out, monkeypatch):
-    search_round = solution.search_round
-
-    def short_of_memory(problem, *rest):
-        if len(problem.ids) > 2 or 872 in problem.labels:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return search_round(problem, *rest)
-
-    monkeypatch.setattr(solution, "search_round", short_of_memory)
-    split = write_split(tmp_path / "split", [cat()] * 4, [285, 285, 872, 285])
-    summary = solution.solve(split, out, effort="fast", quiet=True)
-    assert summary.successes == {"a": 3, "b": 3} and summary.missed == {2} and not summary.complete
+def test_an_unknown_option_names_those_that_there_are(out):
+    with pytest.raises(solution.InputError, match=r"no option timeout.*time_limit"):
+        solution.solve(SAMPLE, out, timeout=5)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +185,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_costs_one_photo(tmp_path, o
         (["nowhere", "out.zip"], "no such split"),
         ([".", "out.zip"], "labels.json"),
         ([SAMPLE, "."], "it is a folder"),
-        ([SAMPLE, "nowhere/out.zip"], "cannot write"),
+        ([SAMPLE, "nowhere/out.zip"], "there is no folder"),
         ([SAMPLE, "--time-limit", "-5"], "--time-limit"),
         ([SAMPLE, "--time-limit", "nan"], "--time-limit"),
         ([SAMPLE, "--steps", "5"], "--method ddn"),

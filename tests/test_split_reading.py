@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from solution import InputError, read_pixels, read_split
+from double_agent.solution import InputError, read_pixels, read_split
 
 CLEAN = [(0, 285, (3, 300, 451)), (1, 872, (3, 512, 512))]
 

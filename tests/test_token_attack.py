@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from double_agent import token_attack
+from double_agent.solution import Clock
 from double_agent.tokens.attack import Threat, attack_batch, verify
-from solution import Clock
 
 GREY = torch.full((1, 3, 16, 16), 128 / 255)
 

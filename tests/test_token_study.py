@@ -10,17 +10,20 @@ import torchvision.transforms.functional as TF
 from helpers import CAT, SAMPLE
 from PIL import Image
 
+from double_agent import solution
+from double_agent.cli import main
 from double_agent.inputs.models import Victim
 from double_agent.inputs.photos import read_samples
+from double_agent.solution import InputError
 from double_agent.tokens import attack, cli, paper, study
 from double_agent.tokens.results import wilson
-from solution import InputError
 
+pytestmark = pytest.mark.usefixtures("weights")
 VIT = cli.DEFAULT_MODELS[1]
 
 
 def tokens(out, *options, split=SAMPLE):
-    return cli.main([str(split), "--out", str(out), "--quiet", *map(str, options)])
+    return main(["tokens", str(split), "--out", str(out), "--quiet", *map(str, options)])
 
 
 def rows_of(out):
@@ -75,17 +78,37 @@ def test_fewest_doubles_and_bisects(tmp_path, threshold):
 
 
 def test_an_interrupted_study_goes_on_and_spares_earlier_results(tmp_path, threshold, monkeypatch):
-    (tmp_path / "attacks.csv").write_text("earlier")
     options, save = ("--model", VIT, "--limit", 1, "--patch", 16, 8, "--batch-size", 1), study.Work.save
-    monkeypatch.setattr(study, "count_workers", lambda device: 1)
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            study.Work, "save", lambda work, *what: (save(work, *what), setattr(work.clock, "interrupted", True))
-        )
-        assert tokens(tmp_path, *options) == 1
-    assert (tmp_path / "attacks.csv").read_text() == "earlier" and len(rows_of(tmp_path / "partial")) == 1
     assert tokens(tmp_path, *options) == 0
-    assert len(rows_of(tmp_path)) == len(threshold) == 2
+    earlier = (tmp_path / "attacks.csv").read_text()
+    monkeypatch.setattr(solution, "MOST_WORKERS", 1)
+    with monkeypatch.context() as patch:
+        clock = solution.Clock()
+        patch.setattr(cli, "Clock", lambda: clock)
+        patch.setattr(study.Work, "save", lambda *what: (save(*what), setattr(clock, "interrupted", True)))
+        assert tokens(tmp_path, *options) == 1
+    assert (tmp_path / "attacks.csv").read_text() == earlier and len(rows_of(tmp_path / "partial")) == 1
+    assert tokens(tmp_path, *options) == 0
+    assert len(rows_of(tmp_path)) == 2 and len(threshold) == 2 + 2
+
+
+def test_a_study_never_takes_the_place_of_one_that_it_does_not_cover(tmp_path, threshold, capsys):
+    assert tokens(tmp_path, "--model", VIT, "--fewest") == 0
+    earlier, attacks = rows_of(tmp_path), len(threshold)
+    for options in (["--model", "resnet18.tv_in1k", "--fewest"], ["--model", VIT, "--fewest", "--limit", 1], []):
+        assert tokens(tmp_path, *options) == 2 and "another --out" in capsys.readouterr().err
+    assert rows_of(tmp_path) == earlier and len(threshold) == attacks
+    assert tokens(tmp_path, "--model", VIT, "--fewest", "--budget", 1, 2) == 0 and len(rows_of(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("name", ["attacks.csv", "budget.png"])
+def test_a_study_spares_the_users_own_files(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert tokens(tmp_path) == 2 and (tmp_path / name).read_text() == "mine"
+
+
+def test_a_plain_folder_is_said_to_lack_labels(tmp_path, capsys):
+    assert tokens(tmp_path, split=SAMPLE / "images") == 2 and "have no labels" in capsys.readouterr().err
 
 
 def test_the_papers_study_names_a_missing_model_and_goes_on(tmp_path, threshold, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from types import ModuleType
 
 import nbformat
 import pytest
@@ -11,10 +12,13 @@ from helpers import CAT, SAMPLE, cat, cats, disputed, python, read_zip, successe
 from PIL import Image
 
 from double_agent.cli import main
+from double_agent.contest.notebook import make_notebook
 from double_agent.contest.report import pictures
 from double_agent.contest.report.page import points_lost
 from double_agent.scoring import read_whole_split
-from solution import read_pixels
+from double_agent.solution import read_pixels
+
+pytestmark = pytest.mark.usefixtures("weights")
 
 
 def test_split_makes_photos_upright_and_8_bit(tmp_path, capsys):
@@ -78,9 +82,25 @@ def test_the_notebook_runs_as_the_grader_runs_it(tmp_path, grader):
     notebook = nbformat.read(folder / "solution.ipynb", 4)
     nbformat.validate(notebook)
     assert [cell.cell_type for cell in notebook.cells] == ["markdown", "code"] * (len(notebook.cells) // 2)
+    assert "make_submission_zip" in notebook.cells[-1].source  # or the organisers' evaluator hides the score
     assert (folder / "solution.ipynb").stat().st_size < 10**6
     environment = os.environ | {"DATA_DIR": str(tmp_path), "TEST_SPLIT": "hidden", "HF_HUB_OFFLINE": "1"}
     done = python("-m", "nbconvert", "--to", "notebook", "--execute", "solution.ipynb", cwd=folder, env=environment)
     assert done.returncode == 0, done.stderr
     (split / "labels.json").write_text('{"0": 285}')
-    assert successes(grader, split, folder / "submission.zip") == [2, 2, 2]
+    assert successes(grader, split, folder / "submission.zip") == {2}
+
+
+def test_a_notebook_reuses_the_work_of_its_own_code_only():
+    def fingerprint(edit=("", "")):
+        module = ModuleType(__name__)
+        for cell in make_notebook().cells[1:-1:2]:
+            exec(cell.source.replace(*edit), vars(module))
+        return module.code_fingerprint(vars(module))
+
+    edits = [
+        ("NEAR = 0.2", "NEAR = 0.3"),
+        ("step < pull_steps", "step <= pull_steps"),
+        ("self.deadline - time", "self.deadline + time"),
+    ]
+    assert len({fingerprint(), fingerprint(), *map(fingerprint, edits)}) == 1 + len(edits)

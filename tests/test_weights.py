@@ -9,9 +9,9 @@ import torchvision
 from helpers import SAMPLE
 from safetensors.torch import save_file
 
-import solution
-from double_agent.contest import download
-from solution import RESNET, VIT, InputError, load_models
+from double_agent import solution
+from double_agent.cli import main
+from double_agent.solution import RESNET, VIT, InputError, load_models
 
 CPU = torch.device("cpu")
 
@@ -21,7 +21,7 @@ def unreachable(*_, **__):
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch, tmp_path):
+def offline(weights, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MODELS_DIR")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
@@ -83,12 +83,13 @@ def test_no_weights_and_no_network(empty_cache, capsys):
     assert solution.main([str(SAMPLE)]) == 2
     errors = capsys.readouterr().err
     assert f"downloading {RESNET.repo}" in errors and "no network" in errors and "download_models.py" in errors
+    assert "MODELS_DIR" in errors and "--models" not in errors  # a notebook takes no options
 
 
 def test_a_broken_download_takes_no_name(tmp_path, empty_cache, monkeypatch, capsys):
     (tmp_path / "blob").write_bytes(b"half a file")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: tmp_path / "blob")
-    assert download.main([]) == 2
+    assert main(["download"]) == 2
     assert "wrong hash" in capsys.readouterr().err and not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
@@ -102,6 +103,13 @@ def test_an_official_split_from_a_stand_in(tmp_path, monkeypatch, whole):
         return tmp_path / "hub"
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
-    assert download.main(["--data", "lbB"]) == (0 if whole else 2)
+    assert main(["download", "--data", "lbB"]) == (0 if whole else 1)
     assert len(list(tmp_path.glob("data/lbB/images/*"))) == (2 if whole else 0)
     assert sorted(path.name for path in (tmp_path / "models").iterdir()) == [RESNET.names[0], VIT.names[0]]
+
+
+def test_a_download_spares_the_users_own_checkpoint(folder, capsys):
+    assert main(["download"]) == 0 and capsys.readouterr().out.count("is there already") == 2
+    reorder_classes(folder / "resnet18.pth")
+    own = (folder / "resnet18.pth").read_bytes()
+    assert main(["download"]) == 2 and (folder / "resnet18.pth").read_bytes() == own

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from double_agent.scoring import member_names, read_whole_split
-from double_agent.solution import Model, load_models, pick_device, preprocess, read_pixels
+from double_agent.solution import CPU, Model, add_member, load_models, pick_device, preprocess, read_pixels
 
 ADAM_RATE, ADAM_STEPS = 1e-3, 100  # our choice: the published description gives neither
 
@@ -26,7 +26,7 @@ def adam(models: Sequence[Model], image: Tensor, label: int) -> tuple[list[Tenso
         delta = torch.zeros_like(image, requires_grad=True)
         optimiser, found = torch.optim.Adam([delta], ADAM_RATE), torch.zeros_like(image)
         for _ in range(ADAM_STEPS):
-            inputs = preprocess((image + delta).clamp(0, 1))[None]
+            inputs = preprocess([(image + delta).clamp(0, 1)])
             kept, fooled = keep(inputs), fool(inputs)
             passes += 2
             if kept.argmax() == label != fooled.argmax():
@@ -52,6 +52,5 @@ def run_baseline(name: str, split: Path, out: Path, models: str | None, device: 
             deltas, passes = BASELINES[name](pair, read_pixels(photo.path).to(where) / 255, photo.label)
             total += passes
             for member, delta in zip(member_names(photo), deltas, strict=True):
-                with archive.open(member, "w") as stream:
-                    torch.save(delta.cpu(), stream)
+                add_member(archive, member, delta.to(CPU))
     return total

@@ -19,7 +19,7 @@ import torch
 
 from double_agent.contest.baselines import BASELINES, run_baseline
 from double_agent.scoring import IMITATIONS, PLAIN, Grader, Scorecard, read_whole_split
-from double_agent.solution import EFFORTS, InputError, Photo, Settings, add_model_options, exit_code, say, solve
+from double_agent.solution import EFFORTS, KINDS, InputError, Photo, Settings, add_model_options, say, solve
 from double_agent.table import table
 
 PUBLISHED_DDN: dict[str, Any] = {"method": "ddn", "time_limit": math.inf}
@@ -77,8 +77,13 @@ def bench(photos: Sequence[Photo], names: Sequence[str], options: dict[str, Any]
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 passes, *memory = process.submit(run_row, name, folder, folder / f"{name}.zip", options).result()
             runs[name] = passes, time.monotonic() - started, *memory
-        grader = Grader(options["models"], options["device"], tf32=True)
+        grader = Grader(options["models"], options["device"], **IMITATIONS)
         return {name: Result(grader.score(photos, folder / f"{name}.zip"), *run) for name, run in runs.items()}
+
+
+def count_larger(card: Scorecard, other: Scorecard) -> int:
+    pairs = zip(card.rows, other.rows, strict=True)
+    return sum(ours.cost(kind) > theirs.cost(kind) for ours, theirs in pairs for kind in KINDS)
 
 
 def format_results(results: dict[str, Result]) -> str:
@@ -99,6 +104,7 @@ def format_results(results: dict[str, Result]) -> str:
                 "Seconds": f"{seconds:.1f}",
                 "Peak GB": f"{memory / 1e9:.2f}" + (f" + {gpu_memory / 1e9:.2f} GPU" if gpu_memory else ""),
                 "m / DDN": f"{card.mean_norm / ddn_norm:.3f}" if ddn_norm else "-",
+                "Larger than DDN's": str(count_larger(card, ddn.cards[PLAIN])) if ddn else "-",
                 "Times sooner": f"{ddn.seconds / seconds:.1f}" if ddn else "-",
                 "Memory / DDN": f"{memory / ddn.memory:.2f}" if ddn else "-",
             }
@@ -106,22 +112,19 @@ def format_results(results: dict[str, Result]) -> str:
     return table(list(rows[0]), [list(row.values()) for row in rows])
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description="Run methods side by side, with ratios to the published DDN.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("split", type=Path, help="a folder with images/ and labels.json")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="default: all")
     parser.add_argument("--photos", type=int, metavar="N", help="only the first N photos (default: all)")
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="for our efforts (default: the solver's)")
     add_model_options(parser)
-    args = parser.parse_args(argv)
 
-    def run() -> int:
-        if args.photos is not None and args.photos < 1:
-            raise InputError("--photos must be 1 or more")
-        options = {"models": args.models, "device": args.device, "time_limit": args.time_limit}
-        Settings(**options)  # refuses a bad limit before the first row runs
-        photos = read_whole_split(args.split)[: args.photos]
-        print(format_results(bench(photos, list(dict.fromkeys(args.rows)), options)))
-        return 0
 
-    return exit_code(run)
+def run(args: argparse.Namespace) -> int:
+    if args.photos is not None and args.photos < 1:
+        raise InputError("--photos must be 1 or more")
+    options = {"models": args.models, "device": args.device, "time_limit": args.time_limit}
+    Settings(**options)  # refuses a bad limit before the first row runs
+    photos = read_whole_split(args.split)[: args.photos]
+    print(format_results(bench(photos, list(dict.fromkeys(args.rows)), options)))
+    return 0

@@ -1,27 +1,29 @@
 """`double-agent notebook`: solution.py as the notebook that a contestant hands in."""
 
 import argparse
-import inspect
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import nbformat
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
-from double_agent.files import whole_file
-from double_agent.solution import exit_code
+from double_agent import solution
+from double_agent.files import check_marked, write_text
 
+MARK = "# Double Agent Dilemma (IOAI 2026): the smallest"
 RUN_TEXT = """## Run
 
-The split comes from `DATA_DIR` and `TEST_SPLIT`, and the weights from `MODELS_DIR`. The grader allows 600 s, of
-which 30 are left for the kernel's start and the imports. A skipped photo gives a warning, never an exception."""
-RUN_CODE = 'summary = solve(out="submission.zip", time_limit=600 - 30, quiet=True)'
+The split comes from `DATA_DIR` and `TEST_SPLIT`, and the weights from `MODELS_DIR`. The contest allows 720 s. To be
+safe we plan for 600, of which 30 are left for the kernel's start.
+A skipped photo gives a warning, never an exception."""
+RUN_CODE = """# The organisers' evaluator shows the output only of a cell that names make_submission_zip.
+make_submission_zip = partial(solve, out="submission.zip", quiet=True)
+summary = make_submission_zip(time_limit=600 - 30)"""
 
 
 def make_notebook() -> nbformat.NotebookNode:
     """Each `# %% Title` section becomes a text cell, from the comment under the title, and a code cell."""
-    head, *sections = re.split(r"^# %% ", Path(inspect.getfile(exit_code)).read_text("utf-8"), flags=re.MULTILINE)
+    head, *sections = re.split(r"^# %% ", Path(solution.__file__).read_text("utf-8"), flags=re.MULTILINE)
     _, docstring, imports = head.split('"""', 2)
     cells = [new_markdown_cell(f"# {docstring.strip()}"), new_code_cell(imports.strip())]
     for section in sections[:-1]:  # the last is the command line, which would read the kernel's arguments
@@ -33,15 +35,12 @@ def make_notebook() -> nbformat.NotebookNode:
     return new_notebook(cells=cells, metadata={"kernelspec": kernel, "accelerator": "GPU"})
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description="Write solution.py as a notebook to hand in.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", nargs="?", type=Path, default="solution.ipynb", help="default: solution.ipynb")
-    out = parser.parse_args(argv).out
 
-    def run() -> int:
-        with whole_file(out) as draft:
-            nbformat.write(make_notebook(), draft)
-        print(f"wrote {out}")
-        return 0
 
-    return exit_code(run)
+def run(args: argparse.Namespace) -> int:
+    check_marked(args.out, "the solver's notebook", f'"{MARK}')
+    write_text(args.out, nbformat.writes(make_notebook()))
+    solution.show(f"wrote {args.out}")
+    return 0

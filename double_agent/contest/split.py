@@ -2,27 +2,27 @@
 
 import argparse
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import torchvision.transforms.functional as TF
 from PIL import Image
-from tqdm import tqdm
 
 from double_agent.files import new_folder
 from double_agent.inputs.classes import class_name
 from double_agent.inputs.photos import as_people_see_it, visible_files
 from double_agent.scoring import PLAIN, Grader
-from double_agent.solution import InputError, add_model_options, exit_code, say
+from double_agent.solution import InputError, Status, add_model_options, say, show
 
 
 def make_split(photos: Path, out: Path, grader: Grader) -> int:
     """Gives the number of files that could not be read."""
     paths, sources, unread = visible_files(photos), {}, 0
     labels: dict[int, int] = {}
+    status = Status(quiet=False)
     with new_folder(out) as draft:
         (draft / "images").mkdir()
-        for path in tqdm(paths, unit=" photos", leave=False, disable=None):
+        for number, path in enumerate(paths):
+            status.update(f"{number} of {len(paths)} files")
             if path.suffix.lower() not in {*Image.registered_extensions(), ".heic", ".heif"}:
                 say(f"left out {path}: not a photo")
                 continue
@@ -43,14 +43,16 @@ def make_split(photos: Path, out: Path, grader: Grader) -> int:
             raise InputError(f"{photos} has no photo on which the two models agree")
         (draft / "labels.json").write_text(json.dumps(labels))
         (draft / "sources.json").write_text(json.dumps(sources, indent=1))
-    print(f"wrote {out}, with {len(labels)} of {len(paths)} files")
+    status.update("")
+    show(f"wrote {out}, with {len(labels)} of {len(paths)} files")
     return unread
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description="Make a split from photos on which the two models agree.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("photos", type=Path, help="a folder of photos, searched with its subfolders")
     parser.add_argument("out", type=Path, help="the new split's folder")
     add_model_options(parser)
-    args = parser.parse_args(argv)
-    return exit_code(lambda: 1 if make_split(args.photos, args.out, Grader(args.models, args.device)) else 0)
+
+
+def run(args: argparse.Namespace) -> int:
+    return 1 if make_split(args.photos, args.out, Grader(args.models, args.device)) else 0

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from double_agent.solution import Model, true_fp32
+from double_agent.solution import Model
 
 
 @contextmanager
 def borrowed(device: torch.device, *models: Model) -> Iterator[list[Model]]:
-    """The models in evaluation mode, with gradients on and full precision, whatever the caller has set.
+    """The models in evaluation mode, with gradients on and autocast off, whatever the caller has set.
 
     A hook finds the modules that a plain function calls: in training mode they would give other
     predictions from run to run, and their batch norms would learn from the attack.
@@ -32,7 +32,6 @@ def borrowed(device: torch.device, *models: Model) -> Iterator[list[Model]]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
-        true_fp32(),
         register_module_forward_pre_hook(to_evaluation_mode),
     ):
         try:

@@ -1,7 +1,7 @@
 """A timm model as the attack needs it: its evaluation crop, and its normalisation inside."""
 
+import copy
 import hashlib
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import timm
 import torch
 from torch import Tensor
 
-from double_agent.solution import InputError, open_image, quick_dtype
+from double_agent.solution import Engine, InputError, open_image
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Victim:
 class Network:
     """The loaded model, on images in [0, 1]."""
 
-    def __init__(self, victim: Victim, device: torch.device) -> None:
+    def __init__(self, victim: Victim) -> None:
         try:
             model = timm.create_model(victim.name, pretrained=not victim.checkpoint, checkpoint_path=victim.checkpoint)
         except Exception as error:  # the hub and damaged files raise all sorts
@@ -71,14 +71,19 @@ class Network:
         for tensor in model.state_dict().values():
             digest.update(tensor.contiguous().numpy().tobytes())
         self.digest = digest.hexdigest()
-        self.model = model.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.mean, self.std = (torch.tensor(victim.config[k], device=device).view(3, 1, 1) for k in ("mean", "std"))
+        self.model = model.eval().requires_grad_(False)
+        self.mean, self.std = (torch.tensor(victim.config[key]).view(3, 1, 1) for key in ("mean", "std"))
+
+    def on(self, engine: Engine) -> "Network":
+        placed = copy.deepcopy(self)
+        placed.model.to(engine.device, memory_format=torch.channels_last if engine.quick else torch.preserve_format)  # type: ignore[call-overload]
+        placed.mean, placed.std = self.mean.to(engine.device), self.std.to(engine.device)
+        return placed
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.model((images - self.mean) / self.std)
 
     def quick(self, images: Tensor) -> Tensor:
-        """In bfloat16, where the hardware has it."""
-        native = quick_dtype(images.device) == torch.bfloat16
-        with torch.autocast(images.device.type, torch.bfloat16) if native else nullcontext():
+        """In bfloat16."""
+        with torch.autocast(images.device.type, torch.bfloat16):
             return self(images).float()

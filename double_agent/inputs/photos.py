@@ -14,6 +14,7 @@ class Sample(NamedTuple):
     idx: int
     path: Path
     label: int
+    places: int = 1  # in a batch: every photo is cropped to the model's size
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -43,8 +44,8 @@ def read_class_folders(folder: Path) -> list[Sample]:
     names = [path.relative_to(folder).parts[0] for path in paths]
     if unknown := sorted(set(names) - set(labels)):
         raise InputError(
-            f"{folder / unknown[0]} is not named by an ImageNet WordNet id, such as n01440764, "
-            f"and {folder} has no labels.json"
+            f"the photos have no labels: {folder / unknown[0]} is not named by an ImageNet WordNet id, "
+            f"such as n01440764, and {folder} has no labels.json"
         )
     return [Sample(index, path, labels[name]) for index, (path, name) in enumerate(zip(paths, names, strict=True))]
 
@@ -56,6 +57,8 @@ def read_samples(folder: Path, limit: int | None, seed: int) -> tuple[list[Sampl
         samples = [Sample(photo.idx, photo.path, photo.label) for photo in photos]
     else:
         samples, faults = read_class_folders(folder), []
+        if not samples and any(path.suffix.lower() in SUFFIXES for path in visible_files(folder)):
+            raise InputError(f"the photos in {folder} have no labels: it needs class folders, or a labels.json")
     if not samples:
         raise InputError("; ".join([f"{folder} has no usable photo", *faults[:3]]))
     return sorted(random.Random(seed).sample(samples, min(limit or len(samples), len(samples)))), faults

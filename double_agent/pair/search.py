@@ -10,9 +10,48 @@ import torch
 from torch import Tensor
 
 from double_agent.inputs.borrow import borrowed, checked
-from double_agent.solution import EFFORTS, Agent, Clock, Model, OutOfTime, Problem, Record, ddn, lead, search_round
+from double_agent.solution import (
+    EFFORTS,
+    Agent,
+    Answer,
+    Clock,
+    Heat,
+    Judge,
+    Model,
+    OutOfTime,
+    Output,
+    Plan,
+    Problem,
+    Progress,
+    pose,
+    schedule,
+    search_round,
+    stack_deltas,
+)
 
 SPARE = 0.001  # less than the contest's, as there is no other machine's arithmetic to allow for
+GPU_SPARE = 0.02  # TF32 scatters with the batch's size
+WIDE = Plan("wide", slack=0.001, rivals=32, racers=4)
+ROUNDS = (
+    Plan("fast", slack=0.01, rivals=8, racers=1, heats=(Heat(4, 0.6),)),
+    Plan("normal", slack=0.002, rivals=10, racers=4, heats=(Heat(3, 0.5), Heat(14, 0.6)), worth=10),
+    *(WIDE._replace(name=f"wide {n}", heats=(Heat(3, 0.5), Heat(28, 0.6 / n)), worth=1 / n) for n in (1, 2, 3, 4)),
+)
+
+
+class Pixels(NamedTuple):
+    """The search's view of images that go to the models as they are."""
+
+    images: Tensor
+
+    def box(self) -> tuple[Tensor, Tensor]:
+        return -self.images.flatten(1), 1 - self.images.flatten(1)
+
+    def true_view(self, delta: Tensor, ids: Tensor) -> Tensor:
+        return self.images[ids] + delta.view(-1, *self.images.shape[1:])
+
+    def quick_view(self, delta: Tensor, ids: Tensor) -> Tensor:
+        return self.true_view(delta, ids)
 
 
 class Disagreement(NamedTuple):
@@ -41,18 +80,13 @@ def disagree(
     clock = Clock(time.monotonic() + time_limit)
     with borrowed(images.device, *([fool] if keep is None else [fool, keep])) as models:
         images, labels = checked(images, labels, models)
-        pixels, ids = images.flatten(1), torch.arange(len(images), device=images.device)
-
-        def view(delta: Tensor, ids: Tensor, exact: bool = True) -> Tensor:
-            return (pixels[ids] + delta).unflatten(1, images.shape[1:])
-
-        fooled, *kept = (Agent(model, model, model) for model in models)
-        problem = Problem(fooled, kept[0] if kept else None, view, view, ids, labels, -pixels, 1 - pixels, clock, SPARE)
-        best, records = torch.zeros_like(pixels), [Record() for _ in pixels]
-        with suppress(OutOfTime):
-            improve(problem, records, best, effort, batch_size)
+        agents = [as_agent(model, SPARE if images.is_cpu else GPU_SPARE) for model in models]
+        nobody = agents[0]._replace(judges=())  # with no judge to object, it is never guarded
+        problem = pose(agents[0], nobody if keep is None else agents[1], Pixels(images), labels, clock)
+        best = improve(problem, effort, batch_size)
         with torch.no_grad():
-            success = torch.cat([holds(models, view(best[rows], rows), labels[rows]) for rows in ids.split(batch_size)])
+            parts = zip((images + best.view_as(images)).split(batch_size), labels.split(batch_size), strict=True)
+            success = torch.cat([holds(models, *part) for part in parts])
         best *= success[:, None]
         return Disagreement(best.view_as(images), best.norm(dim=1), success)
 
@@ -63,34 +97,23 @@ def holds(models: Sequence[Model], images: Tensor, labels: Tensor) -> Tensor:
     return success & (kept[0].argmax(1) == labels) if kept else success
 
 
-def improve(problem: Problem, records: list[Record], best: Tensor, effort: str, batch_size: int) -> None:
-    """Round by round, so that every image has an answer before any is made smaller."""
-    while plan := next(filter(None, (record.next_plan(effort) for record in records)), None):
-        due = [i for i, record in enumerate(records) if record.next_plan(effort) is plan]
-        for rows in problem.ids[due].split(batch_size):
-            deltas = best[rows]
-            search_round(problem[rows], plan, [records[i] for i in rows.tolist()], deltas, batch_size)
-            best[rows] = deltas
-        lost = [i for i in due if not records[i].grade and not records[i].rescued]
-        for rows in problem.ids[lost].split(batch_size) if lost else ():
-            deltas, grades = rescue(problem[rows])
-            for i, delta, grade in zip(rows.tolist(), deltas, grades.tolist(), strict=True):
-                records[i].rescued = True
-                if records[i].offer(grade, float(delta.norm())):
-                    best[i] = delta
+def as_agent(model: Model, spare: float) -> Agent:
+    def run(inputs: Tensor) -> Output:
+        return Output(model(inputs.clone()), features=inputs)
+
+    return Agent(run, run, [Judge(model, spare)])
 
 
-def rescue(problem: Problem) -> tuple[Tensor, Tensor]:
-    """DDN, for the rows where the search did not land."""
-    pixels = -problem.low
-
-    def leads(images: Tensor) -> tuple[Tensor, Tensor]:
-        fooled = lead(problem.logits(problem.fool, images - pixels), problem.labels)
-        if problem.keep is None:
-            return fooled, torch.full_like(fooled, math.inf)
-        return fooled, lead(problem.logits(problem.keep, images - pixels), problem.labels)
-
-    deltas = torch.zeros_like(pixels)
-    for deltas in ddn(leads, pixels, margin=2 * SPARE, overtime=True):  # noqa: B007
-        pass
-    return deltas, problem.grade(deltas)
+def improve(problem: Problem, effort: str, batch_size: int) -> Tensor:
+    answers = [Answer()] * len(problem.ids)
+    progress = dict.fromkeys(range(len(answers)), Progress(ROUNDS[: EFFORTS[effort]]))
+    with suppress(OutOfTime):
+        for wave in schedule(progress, batch_size, problem.clock):
+            for plan, due in wave.items():
+                for start in range(0, len(due), batch_size):
+                    rows = due[start : start + batch_size]
+                    found = search_round(problem[problem.ids[rows]], plan, [answers[row] for row in rows])
+                    for row, answer in zip(rows, found, strict=True):
+                        answers[row] = answer
+                        progress[row] = progress[row].after(plan, answer.norm)
+    return stack_deltas(answers, like=problem.low)

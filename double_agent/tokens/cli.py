@@ -2,18 +2,19 @@
 
 import argparse
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
-import torch
-
 from double_agent.inputs.models import Network, Victim
-from double_agent.inputs.photos import read_samples
-from double_agent.solution import Clock, InputError, Work, exit_code, pick_device, say
-from double_agent.tokens import figures, paper, results
+from double_agent.inputs.photos import Sample, read_samples
+from double_agent.solution import Clock, Crew, InputError, Status, Team, Work, pick_device, say, show, stop_on_signals
+from double_agent.tokens import figures, folder, paper, results
 from double_agent.tokens.attack import METHODS, Threat
 from double_agent.tokens.study import Finding, ModelStudy, Series
 
 DEFAULT_MODELS = ["resnet18.tv_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"]
+CPU_BATCH = 8
+GPU_BATCH = 32
 
 
 def positive(text: str) -> int:
@@ -22,8 +23,7 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def parse(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog, description="Find how few patches break a timm ImageNet model.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("split", type=Path, help="a contest split, or a folder of class folders named by WordNet id")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for attacks.csv and the figures")
@@ -40,14 +40,12 @@ def parse(argv: Sequence[str] | None, prog: str | None) -> argparse.Namespace:
     add("--save-images", action="store_true", help="write each adversarial image as a PNG")
     add("--batch-size", type=positive, metavar="N", help="default: 8 on a CPU, else 32")
     add("--device", help="such as cpu, cuda or mps (default: the best there is)")
-    add("--quiet", action="store_true", help="hide the progress bar")
-    args = parser.parse_args(argv)
-    if args.study and any((args.budget, args.patch, args.method, args.linf, args.unclipped)):
-        parser.error("--study sets --budget, --patch, --method, --linf and --unclipped itself")
-    return args
+    add("--quiet", action="store_true", help="hide the progress")
 
 
 def plan_series(args: argparse.Namespace) -> list[Series]:
+    if args.study and any((args.budget, args.patch, args.method, args.linf, args.unclipped)):
+        raise InputError("--study sets --budget, --patch, --method, --linf and --unclipped itself")
     if args.study:
         return [series._replace(fewest=args.fewest) for series in paper.study_series()]
     if args.unclipped and args.linf:
@@ -71,26 +69,36 @@ def check(victim: Victim, all_series: Sequence[Series]) -> None:
         if tokens > count:
             raise InputError(f"{victim.name}: a budget of {tokens} is above its {count} tokens of that size")
     if victim.checkpoint:
-        Network(victim, torch.device("cpu"))
+        Network(victim)
+
+
+def planned_keys(victims: Sequence[Victim], all_series: Sequence[Series], samples: Sequence[Sample]) -> set[folder.Key]:
+    rows = []
+    for victim, series, sample in product(victims, all_series, samples):
+        more = {"source": results.source_of(sample)} | ({"fewest": ""} if series.fewest else {})
+        rows += [results.setting_of(victim, series, budget, sample) | more for budget in series.budgets]
+    return folder.keys_of(rows)
 
 
 def write_results(args: argparse.Namespace, findings: Sequence[Finding], work: Work) -> bool:
-    """Gives whether every attack had finished. An interrupted run leaves an earlier run's files alone."""
-    out = args.out / "partial" if work.clock.interrupted and (args.out / "attacks.csv").exists() else args.out
-    out.mkdir(exist_ok=True)
-    cells, unfinished = results.collect(findings, work, out, args.save_images)
-    if work.clock.interrupted:
-        say(f"warning: stopped early; the same command goes on from the work in {work.folder}")
-    elif not cells:
-        raise InputError("no attack could be run")
-    if cells:
-        results.write_csv(cells, work, out / "attacks.csv")
-        figures.draw(cells, findings, work, out)
-        print("Accuracies are over all photos, with 95% Wilson intervals.")
-        print(results.study_table(cells) if args.study else results.accuracy_table(cells))
-        if args.fewest:
-            print(f"\n{results.fewest_table(cells)}")
-        print(f"wrote {out / 'attacks.csv'} and its figures")
+    """Gives whether every attack had finished. Results that lack some of an earlier run's go to a folder apart."""
+    cells, unfinished = results.collect(findings, work, args.out, save_images=False)
+    if not cells:
+        raise InputError("no attack was finished, so there is nothing to write")
+    out = args.out
+    if folder.saved_keys(out) - folder.keys_of(row for cell in cells for row in cell.rows):
+        out = args.out / "partial"
+        out.mkdir(exist_ok=True)
+        say(f"warning: {args.out / folder.TABLE} is left as it was, since these results lack some of its rows")
+    if args.save_images:
+        cells, _ = results.collect(findings, work, out, save_images=True)
+    results.write_csv(cells, out / folder.TABLE)
+    figures.draw(cells, findings, work, out)
+    summary = "Accuracies are over all photos, with 95% Wilson intervals.\n\n"
+    summary += results.study_table(cells) if args.study else results.accuracy_table(cells)
+    if args.fewest:
+        summary += f"\n\n{results.fewest_table(cells)}"
+    show(f"{summary}\nwrote {out / folder.TABLE} and its figures")
     return not unfinished
 
 
@@ -103,24 +111,29 @@ def run(args: argparse.Namespace) -> int:
         check(victim, all_series)
     for fault in faults:
         say(f"warning: skipping {fault}")
+    folder.check_folder(args.out, planned_keys(victims, all_series, samples))
     args.out.mkdir(parents=True, exist_ok=True)
-    findings, batch_size, complete = [], args.batch_size or (8 if device.type == "cpu" else 32), not faults
-    with Work(args.out / "attacks.work", Clock()) as work:
+
+    findings = []
+    complete = not faults
+    clock = Clock()
+    team = Team(clock)
+    status = Status(args.quiet or team.rank > 0)
+    with stop_on_signals(clock), team, Work(args.out / "attacks.work", team.rank) as work, Crew(device, clock) as crew:
+        crew.room = args.batch_size or (CPU_BATCH if device.type == "cpu" else GPU_BATCH)
+        if not args.quiet:
+            say(f"attacking on {crew.engines[0]}")
         for victim in victims:
             try:
-                if not work.clock.interrupted:
-                    findings += ModelStudy(victim, samples, work, device).run(all_series, batch_size, args.quiet)
+                if not clock.interrupted:
+                    findings += ModelStudy(victim, samples, work, clock).run(all_series, crew, team, status)
             except InputError as error:
                 say(f"warning: leaving out a model: {error}")
                 complete = False
-        if not work.meet():
-            return int(work.clock.interrupted)
-        complete &= write_results(args, findings, work) and not work.clock.interrupted
-        if complete:
-            work.clear()
+        status.update("")
+        team.gather(None)
+        if team.rank > 0:
+            return int(clock.interrupted)
+        complete &= write_results(args, findings, work) and not clock.interrupted
+        work.finish(done=complete)
     return 0 if complete else 1
-
-
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    args = parse(argv, prog)
-    return exit_code(lambda: run(args))

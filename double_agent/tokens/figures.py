@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from double_agent.solution import Work
+from double_agent.solution import Work, whole_file
 from double_agent.tokens.results import Cell, wilson
 from double_agent.tokens.study import Finding
 
@@ -70,5 +70,5 @@ def draw(cells: Sequence[Cell], findings: Sequence[Finding], work: Work, out: Pa
         "examples": examples(findings, work),
     }
     for name, figure in figures.items():
-        with work.writing(out / f"{name}.png") as file:
-            figure.savefig(file, format="png", dpi=120)
+        with whole_file(out / f"{name}.png") as draft:
+            figure.savefig(draft, format="png", dpi=120)

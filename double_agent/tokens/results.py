@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import torchvision.transforms.functional as TF
 
+from double_agent.files import write_text
 from double_agent.inputs.models import Victim
-from double_agent.solution import Work, fingerprint
+from double_agent.inputs.photos import Sample
+from double_agent.solution import Work, fingerprint, whole_file
 from double_agent.table import table
 from double_agent.tokens import paper
 from double_agent.tokens.study import Finding, Outcome, Series
@@ -56,7 +58,7 @@ def percent(successes: int, count: int) -> str:
     return f"{100 * successes / count:.1f} [{low:.1f}, {high:.1f}]"
 
 
-def save_image(finding: Finding, stage: str, outcome: Outcome, work: Work, out: Path) -> str:
+def save_image(finding: Finding, stage: str, outcome: Outcome, out: Path) -> str:
     """The PNG's path from `out`. It is empty where nothing broke, or where no image can hold the values."""
     victim, series, sample, _ = finding
     if not outcome["broken"] or series.threat.unclipped:
@@ -65,9 +67,28 @@ def save_image(finding: Finding, stage: str, outcome: Outcome, work: Work, out: 
     setting = f"{series.method}-patch{series.threat.patch}" + f"-linf{series.threat.linf}" * bool(series.threat.linf)
     path = Path("images", model, f"{setting}-{stage}", f"{sample.idx}.png")
     (out / path).parent.mkdir(parents=True, exist_ok=True)
-    with work.writing(out / path) as file:
-        TF.to_pil_image(outcome["image"]).save(file, "png", compress_level=1)
+    with whole_file(out / path) as draft:
+        TF.to_pil_image(outcome["image"]).save(draft, "png", compress_level=1)
     return path.as_posix()
+
+
+def source_of(sample: Sample) -> str:
+    return f"{sample.path.parent.name}/{sample.path.name}".lstrip("=+-@\t\r ")  # never a formula
+
+
+def setting_of(victim: Victim, series: Series, budget: int, sample: Sample) -> Row:
+    """The columns that say which attack a row is."""
+    return {
+        "model": victim.spec,
+        "method": series.method,
+        "patch": series.threat.patch,
+        "budget": budget,
+        "tokens": victim.tokens(budget),
+        "linf": series.threat.linf or "",
+        "unclipped": int(series.threat.unclipped),
+        "index": sample.idx,
+        "label": sample.label,
+    }
 
 
 def collect(findings: Sequence[Finding], work: Work, out: Path, save_images: bool) -> tuple[list[Cell], int]:
@@ -84,37 +105,27 @@ def collect(findings: Sequence[Finding], work: Work, out: Path, save_images: boo
         if series.fewest:
             last = outcomes.pop()
             fewest = {"fewest": last["changed"] if last["broken"] else "", "fewest_passes": last["passes"]}
-            fewest["fewest_image"] = save_image(finding, "fewest", last, work, out) if save_images else ""
+            fewest["fewest_image"] = save_image(finding, "fewest", last, out) if save_images else ""
         for budget, outcome in zip(series.budgets, outcomes, strict=True):
-            row = {
-                "model": victim.spec,
-                "method": series.method,
-                "patch": series.threat.patch,
-                "budget": budget,
-                "tokens": victim.tokens(budget),
-                "linf": series.threat.linf or "",
-                "unclipped": int(series.threat.unclipped),
-                "index": sample.idx,
-                "label": sample.label,
+            row = setting_of(victim, series, budget, sample) | {
                 "clean_correct": int(outcome["clean_correct"]),
                 "broken": int(outcome["broken"]),
                 "changed": outcome["changed"],
                 "passes": outcome["passes"],
                 "seconds": round(outcome["seconds"], 3),
-                "image": save_image(finding, f"budget{budget}", outcome, work, out) if save_images else "",
-                "source": f"{sample.path.parent.name}/{sample.path.name}".lstrip("=+-@\t\r "),  # never a formula
+                "image": save_image(finding, f"budget{budget}", outcome, out) if save_images else "",
+                "source": source_of(sample),
             }
             cells.setdefault((victim.spec, series, budget), Cell(victim, series, budget, [])).rows.append(row | fewest)
     return list(cells.values()), unfinished
 
 
-def write_csv(cells: Sequence[Cell], work: Work, path: Path) -> None:
+def write_csv(cells: Sequence[Cell], path: Path) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(cells[0].rows[0]))
     writer.writeheader()
     writer.writerows(row for cell in cells for row in cell.rows)
-    with work.writing(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+    write_text(path, text.getvalue())
 
 
 def accuracy_table(cells: Sequence[Cell]) -> str:

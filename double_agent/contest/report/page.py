@@ -1,7 +1,6 @@
 """`double-agent report`: one self-contained page that shows a submission."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +8,10 @@ import jinja2
 
 from double_agent.contest.report import pictures
 from double_agent.contest.submission import Submission
-from double_agent.files import whole_file
+from double_agent.files import check_marked, write_text
 from double_agent.inputs.classes import class_name
 from double_agent.scoring import PLAIN, Grader, Marked, Scorecard, read_pair, read_whole_split
-from double_agent.solution import KINDS, InputError, add_model_options, exit_code, read_pixels
+from double_agent.solution import KINDS, add_model_options, read_pixels, show
 
 
 def describe(row: Marked, submission: Submission) -> dict[str, Any]:
@@ -65,22 +64,17 @@ def render(card: Scorecard, split: Path, path: Path) -> str:
     )
 
 
-def main(argv: Sequence[str] | None = None, prog: str | None = None) -> int:
-    parser = argparse.ArgumentParser(prog, description="Show a submission on one self-contained HTML page.")
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("split", type=Path, help="a folder with images/ and labels.json")
     parser.add_argument("submission", type=Path, help="the zip")
     parser.add_argument("--out", type=Path, default="report.html", help="default: report.html")
     add_model_options(parser)
-    args = parser.parse_args(argv)
 
-    def run() -> int:
-        if args.out.resolve() == args.submission.resolve():
-            raise InputError(f"--out {args.out} would overwrite the submission")
-        photos = read_whole_split(args.split)
-        with whole_file(args.out) as draft:
-            card = Grader(args.models, args.device).score(photos, args.submission)[PLAIN]
-            draft.write_text(render(card, args.split, args.submission), "utf-8", "replace")
-        print(f"wrote {args.out}; score: {card.score:.3f}")
-        return 0
 
-    return exit_code(run)
+def run(args: argparse.Namespace) -> int:
+    check_marked(args.out, "a report", "\n<title>Double Agent: ")
+    photos = read_whole_split(args.split)
+    card = Grader(args.models, args.device).score(photos, args.submission)[PLAIN]
+    write_text(args.out, render(card, args.split, args.submission))
+    show(f"wrote {args.out}; score: {card.score:.3f}")
+    return 0
