@@ -1,0 +1,122 @@
+"""Every command and function on the stand-in GPU. test_devices.py runs this file in a process of its own."""
+
+import csv
+import gc
+import math
+
+import pytest
+import standin
+import torch
+from helpers import CAT_LABEL, SAMPLE, cat, cats, linear, successes, write_split
+
+from double_agent import disagree, solution, token_attack
+from double_agent.cli import main
+
+pytestmark = pytest.mark.usefixtures("weights")
+ON = ["--device", "standin"]
+
+
+@pytest.fixture(autouse=True)
+def like_cuda(monkeypatch):
+    """With bfloat16, on a CPU that has it to compute with."""
+    native = solution.has_bfloat16(solution.CPU)
+    monkeypatch.setattr(solution, "has_bfloat16", lambda device: native)
+    gc.collect()
+    standin.reset()
+
+
+def solve(split, out, **options):
+    return solution.solve(split, out, **{"effort": "fast", "time_limit": math.inf, "device": "standin"} | options)
+
+
+def test_every_kind_of_round_runs_on_one_thread_and_the_graders_own_call_confirms(tmp_path, out, grader, monkeypatch):
+    def brief(plan):
+        return plan._replace(sinks=plan.sinks[:1], heats=tuple(heat._replace(steps=1) for heat in plan.heats))
+
+    monkeypatch.setattr(solution, "ROUNDS", {k: (*map(brief, plans[:3]),) for k, plans in solution.ROUNDS.items()})
+    split = cats(tmp_path / "cat", 1)
+    assert solve(split, out, effort="best").device == "standin:0" and successes(grader, split, out) == {2}
+    assert len({thread for thread, *_ in standin.convolutions}) == 1
+    in_tf32 = [(shape[0], plain) for _, shape, plain, precision in standin.convolutions if precision == "tf32"]
+    assert set(in_tf32) == {(1, True)} and len(in_tf32) >= 2 * (20 + 1)
+
+
+def test_no_step_waits_for_the_host_once_for_each_row(tmp_path, models):
+    engine = solution.Engine(standin.DEVICE, quick=True)
+    agents, waits = solution.make_roles(models, engine)["a"], []
+    plan = solution.ROUNDS["a"][0]._replace(slack=2, sinks=range(1), probe_steps=2, blocks=range(12))
+    for rows in (2, 5):
+        standin.reset()
+        batch = solution.Batch([solution.TF.pil_to_tensor(cat())] * rows, engine.device, engine.dtype)
+        problem = solution.pose(*agents, batch, torch.tensor([CAT_LABEL] * rows).to(engine.device), solution.Clock())
+        assert solution.search_round(problem, plan, [solution.Answer()] * rows)[0].norm < math.inf
+        waits.append(standin.counts["waits"])
+    assert waits[0] == waits[1] > 0
+
+
+@pytest.mark.parametrize(
+    ("kernel", "device"),
+    [(standin.aten.pixel_unshuffle.default, "standin:0 with the plain models"), (standin.aten.topk.default, "cpu")],
+)
+def test_a_missing_kernel_costs_speed_and_not_score(tmp_path, out, grader, capsys, kernel, device):
+    standin.broken.add(kernel)
+    split = cats(tmp_path / "cats", 2)
+    summary = solve(split, out)
+    assert summary.complete and summary.device == device and successes(grader, split, out) == {4}
+    errors = capsys.readouterr().err
+    assert (
+        errors.count("going on with") == 1
+        and "has no kernel" in errors
+        and "giving up" not in errors
+        and "solving on standin" in errors
+    )
+
+
+def test_too_little_memory_shrinks_the_batch_and_then_leaves_the_device(tmp_path, out, grader):
+    split = cats(tmp_path / "cats", 4)
+    solve(split, tmp_path / "free.zip")
+    gc.collect()
+    standin.memory["limit"] = standin.memory["peak"] - 60e6
+    standin.convolutions.clear()
+    assert solve(split, out).device == "standin:0" and successes(grader, split, out) == {8}
+    assert [shape[0] for _, shape, _, precision in standin.convolutions if precision == "ieee"][-1] < 4
+    standin.memory["limit"] = 1e6
+    summary = solve(cats(tmp_path / "cat", 1), tmp_path / "none.zip")
+    assert summary.device == "cpu" and summary.successes == {"a": 1, "b": 1}
+
+
+def test_the_other_commands(tmp_path, out, solved, capsys):
+    one = write_split(tmp_path / "one", [cat()], [CAT_LABEL])
+    commands = [
+        ["solve", one, out, "--method", "ddn", "--steps", 2, "--time-limit", "inf"],
+        ["evaluate", SAMPLE, solved.path, "--tf32"],
+        ["report", SAMPLE, solved.path, "--out", tmp_path / "report.html"],
+        ["split", SAMPLE / "images", tmp_path / "split"],
+        ["tokens", one, "--out", tmp_path / "tokens", "--budget", 40, "--method", "race", "paper", "--save-images"],
+    ]
+    for command in commands:
+        standin.reset()
+        assert main([*map(str, command), *ON]) == 0 and standin.convolutions
+    printed = capsys.readouterr()
+    assert "going on with" not in printed.err and f"score: {solved.score:.3f}" in printed.out, printed.err
+    with (tmp_path / "tokens" / "attacks.csv").open() as file:
+        assert [row["broken"] for row in csv.DictReader(file)] == ["1"] * 4
+
+
+def test_the_benchmarks_baselines(tmp_path, out, grader):
+    from double_agent.contest.baselines import run_baseline
+
+    split = cats(tmp_path / "cat", 1)
+    assert run_baseline("offset", split, out, None, "standin") == 0
+    assert run_baseline("adam", split, out, None, "standin") > 0 and 2 in successes(grader, split, out)
+
+
+def test_the_library():
+    torch.manual_seed(0)
+    fool, keep = (linear(torch.randn(4, 192), torch.zeros(4)).to(standin.DEVICE) for _ in range(2))
+    images = torch.rand(3, 3, 8, 8).to(standin.DEVICE)
+    labels = fool(images).argmax(1).tolist()
+    result = disagree(fool, keep, images, labels, effort="normal")
+    assert result.success.all() and result.perturbations.device == standin.DEVICE
+    for method in ("race", "paper"):
+        assert token_attack(fool, images, labels, patch=4, budget=2, method=method).broken.all()
