@@ -10,13 +10,15 @@ view, the problem, the judges, the search and DDN. The second half runs it: mess
 models, devices, saved work, the schedule, the zip and main.
 """
 
+import gc
 import time
 
 LAUNCHED = time.monotonic()  # before the slow imports, which count against the time limit
+if __name__ == "__main__":
+    gc.disable()  # they make no garbage, and looking for it takes a fifth of their time
 
 import argparse
 import copy
-import gc
 import hashlib
 import inspect
 import io
@@ -51,6 +53,10 @@ import torchvision.transforms.functional as TF
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
+
+if __name__ == "__main__":
+    gc.freeze()
+    gc.enable()
 
 # %% Settings
 # The search runs in rounds, and a Plan says all that a round does. To tune it, change this section.
@@ -412,12 +418,12 @@ def to_tf32(values: Tensor, mode: str) -> Tensor:
 
 
 def imitate_tf32(model: nn.Module, modes: Iterable[str]) -> nn.Module:
-    """A copy whose convolutions, in order, are "fp32", "rounded" or "truncated"."""
-    model = copy.deepcopy(model)
+    """A copy whose convolutions, in order, are "fp32", "rounded" or "truncated". It shares the other weights."""
+    model = copy.deepcopy(model, memo={id(weight): weight for weight in model.parameters()})
     convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
     for layer, mode in zip(convolutions, modes, strict=False):
         if mode != "fp32":
-            layer.weight.data = to_tf32(layer.weight.data, mode)
+            layer.weight = nn.Parameter(to_tf32(layer.weight.data, mode), requires_grad=False)
             layer.register_forward_pre_hook(lambda _, inputs, mode=mode: to_tf32(inputs[0], mode))
     return model
 
@@ -1112,11 +1118,11 @@ def as_the_grader_calls(model: Model, inputs: Tensor) -> Tensor:
 
 
 def make_agent(model: Any, speed_up: Callable[..., Any], mixes: Sequence[Any], engine: Engine) -> Agent:
-    plain = copy.deepcopy(model).to(engine.device)
-    model = copy.deepcopy(plain)
+    plain = model if engine.device == CPU else copy.deepcopy(model).to(engine.device)
+    model = plain
     quick = exact = lambda inputs: Output(plain(inputs), features=inputs)
     if engine.quick:
-        model.to(memory_format=torch.channels_last)
+        model = copy.deepcopy(plain).to(memory_format=torch.channels_last)
         low_precision = None if engine.dtype == torch.float32 else speed_up(model, engine.dtype)
         if engine.device == CPU:
             for layer in getattr(model, "blocks", nn.Identity()).modules():
@@ -1964,5 +1970,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    gc.freeze()  # spares the exit a walk through torch's objects
     sys.exit(main())
