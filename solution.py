@@ -1731,15 +1731,19 @@ def best_prefix(costs: Sequence[float], photos: int) -> tuple[int, float]:
     return scores.index(max(scores)), max(scores)
 
 
-def read_stamp(out: Path, tasks: Sequence[Task], photos: str, models: Sequence[Model], clock: Clock) -> Stamp:
-    """Of the zip that is there already. One that has no stamp is scored, for as long as there is time."""
-    if not out.exists() or not out.stat().st_size:
+def read_stamp(path: Path) -> Stamp | None:
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
         return NO_ZIP
+    with suppress(OSError, zipfile.BadZipFile, ValueError, TypeError), zipfile.ZipFile(path) as archive:
+        return Stamp(*json.loads(archive.comment))
+    return None
+
+
+def score_unstamped(out: Path, tasks: Sequence[Task], photos: str, models: Sequence[Model], clock: Clock) -> Stamp:
+    """Another program's zip counts as whole, and is scored for as long as there is time."""
+    successes = 0
+    total = 0.0
     with zipfile.ZipFile(out) as archive:
-        with suppress(ValueError, TypeError):
-            return Stamp(*json.loads(archive.comment))
-        successes = 0
-        total = 0.0
         for pair in by_photo(tasks):
             with suppress(Exception):  # whatever does not load, or fit its photo, earns nothing
                 clock.spend(0)
@@ -1782,8 +1786,8 @@ def write_zip(tasks: Sequence[Task], work: Work, summary: Summary, photos: str, 
             archive.comment = json.dumps(stamp).encode()
         if earlier.beats(stamp):
             word = "worse" if stamp.whole else "partial"
-            names = (out.with_suffix(f".{word}{number or ''}.zip") for number in count())
-            summary.path = next(path for path in names if not path.exists() or is_submission(path))
+            names = (out.with_suffix(f".{word}{number}.zip") for number in chain([""], count(2)))
+            summary.path = next(path for path in names if (there := read_stamp(path)) and not there.beats(stamp))
             say(f"warning: {out} is left as it was, with its score of {earlier.score:.3f}, since this result is {word}")
         rename(draft, summary.path)
 
@@ -1850,7 +1854,7 @@ def conclude(tasks: Sequence[Task], reports: list, work: Work, summary: Summary,
         faulty.add(photo.idx)
     write_zip([task for task in tasks if task.photo not in changed], work, summary, photos, earlier)
     if unanswered := summary.missed - faulty:
-        say(f"warning: {len(unanswered)} of {summary.photos} photos were not reached for both types")
+        say(f"warning: {len(unanswered)} of {summary.photos} photos were not reached, for one type or both")
     work.finish(done=not unanswered and all(ended for _, ended in reports))
 
 
@@ -1889,7 +1893,7 @@ def solve(
         if not settings.quiet:
             say(f"solving on {crew.engines[0]}")
         which = fingerprint([(task.member, task.digest, task.photo.label) for task in tasks])
-        earlier = read_stamp(out, tasks, which, models, clock) if team.rank == 0 else NO_ZIP
+        earlier = NO_ZIP if team.rank > 0 else read_stamp(out) or score_unstamped(out, tasks, which, models, clock)
         ours = [task for pair in by_photo(tasks)[team.rank :: team.size] for task in pair]
         run = Run(ours, settings.effort or "best", work, clock, status)
         if settings.method == "ddn":

@@ -33,6 +33,13 @@ def test_a_worse_run_spares_a_better_zip(solved, out, stamped):
     assert summary.complete and summary.path == out.with_name("out.worse.zip") and out.read_bytes() == before
 
 
+def test_the_names_beside_the_zip_are_under_the_same_rules(solved, out):
+    shutil.copy(solved.path, out)
+    shutil.copy(solved.path, out.with_name("out.worse.zip"))
+    out.with_name("out.worse2.zip").write_text("mine")
+    assert solution.solve(SAMPLE, out, method="ddn", steps=1, quiet=True).path == out.with_name("out.worse3.zip")
+
+
 def test_a_better_run_and_a_run_on_other_photos_take_the_name(tmp_path, solved, out):
     write_zip(out, {name: tensor * 1.5 for name, tensor in read_zip(solved.path).items()})
     assert solution.solve(SAMPLE, out, effort="fast", quiet=True).path == out
