@@ -80,6 +80,7 @@ class Plan(NamedTuple):
     racers: int = 0  # how many of the nearest get a start
     sinks: range = range(0)  # which of the ViT's likeliest attention sinks to probe
     probe_steps: int = 9
+    reach: float = 1.05  # the radius of a probe's sphere, over the best norm so far
     blocks: range = range(0)  # the blocks whose attention the probes draw
     ddn_steps: int = 0  # DDN's steps, if its result is a start
     heats: tuple[Heat, ...] = ()
@@ -131,7 +132,6 @@ LEAST_GAIN = 0.002  # the share of its norm that a round must save, to count as 
 PULL_SHARE = 1 / 3  # of a probe's steps: those that draw attention to its token. The others raise the wrong classes
 PROBES_A_START = 4  # only the best of the probes walk
 PULL_MIX = 0.25  # the wrong classes' weight beside the attention, while pulling
-PROBE_REACH = 1.05  # the radius of a probe's sphere, over the best norm so far
 LONG_STRIDE = 0.7  # a probe's step, over that radius
 SHORT_STRIDE = 0.35  # for as many steps at the end as it pulled at the start
 
@@ -584,8 +584,8 @@ def probe(problem: Problem, plan: Plan, radius: Tensor) -> list[Start]:
     """
     inputs = problem.view.quick_view(torch.zeros_like(problem.low), problem.ids).requires_grad_()
     output = problem.fool.quick(inputs)
-    if output.attention is None:
-        return []
+    if output.attention is None:  # without it, the climb alone may still find another basin
+        return [climb(problem, plan, None, radius[:, None])]
     problem.clock.spend(len(inputs))
     slope = gradient(attention_drawn(output, plan.blocks), inputs)  # one backward pass ranks every token
     side = math.isqrt(output.attention.shape[2])
@@ -595,7 +595,7 @@ def probe(problem: Problem, plan: Plan, radius: Tensor) -> list[Start]:
     return best_of(starts, math.ceil(len(starts) / PROBES_A_START))
 
 
-def climb(problem: Problem, plan: Plan, token: Tensor, radius: Tensor) -> Start:
+def climb(problem: Problem, plan: Plan, token: Tensor | None, radius: Tensor) -> Start:
     """On a growing sphere, draw the attention to the token. Then, on the full sphere, raise the wrong classes."""
     delta = torch.zeros_like(problem.low)
     pull_steps = math.ceil(PULL_SHARE * plan.probe_steps)
@@ -603,13 +603,13 @@ def climb(problem: Problem, plan: Plan, token: Tensor, radius: Tensor) -> Start:
         leaf = delta.requires_grad_()
         output = problem.run(problem.fool, leaf)
         gain = soft_margin(output.logits, problem.labels)
-        if step < pull_steps:
+        if step < pull_steps and token is not None:
             gain = pick(attention_drawn(output, plan.blocks), token) + PULL_MIX * gain
         reach = radius * min(1, (step + 1) / pull_steps)
         stride = LONG_STRIDE if step < plan.probe_steps - pull_steps else SHORT_STRIDE
         moved = leaf.detach() + stride * reach * F.normalize(gradient(gain, leaf))
         delta = (reach * F.normalize(moved)).clamp(problem.low, problem.high)
-    return Start(delta, torch.full_like(token, ANY), lead(output.logits.detach(), problem.labels))
+    return Start(delta, torch.full_like(problem.labels, ANY), lead(output.logits.detach(), problem.labels))
 
 
 def walk(problem: Problem, start: Start, heat: Heat, aim: float) -> Start:
@@ -680,7 +680,7 @@ def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer]) -> lis
     if plan.ddn_steps:
         starts.append(Start(rescue(problem, plan.ddn_steps), anyone, norms))
     if plan.sinks:
-        starts += probe(problem, plan, PROBE_REACH * norms.nan_to_num(posinf=DDN_RADIUS))
+        starts += probe(problem, plan, plan.reach * norms.nan_to_num(posinf=DDN_RADIUS))
     if not starts or norms.isfinite().any():  # the answer so far defends its place
         starts.append(Start(stack_deltas(answers, like=zero), anyone, norms))
 
@@ -1922,9 +1922,9 @@ __all__ = [
     "InputError", "Judge", "Model", "OutOfTime", "Output", "Photo", "Plan", "Problem", "Progress", "Settings", "Status",
     "Team", "Weights", "Work", "add_arguments", "add_member", "add_model_options", "axis_matrix", "check_output",
     "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint", "gradient",
-    "imitate_tf32", "load_models", "load_weights", "member_name", "open_image", "pick_device", "pose", "preprocess",
-    "read_pixels", "read_split", "rename", "run", "say", "schedule", "score_text", "search_round", "sha256", "show",
-    "solve", "stack_deltas", "stop_on_signals", "whole_file",
+    "imitate_tf32", "lead", "load_models", "load_weights", "member_name", "open_image", "pick_device", "pose",
+    "preprocess", "read_pixels", "read_split", "rename", "run", "say", "schedule", "score_text", "search_round",
+    "sha256", "show", "soft_margin", "solve", "stack_deltas", "stop_on_signals", "whole_file",
 ]  # fmt: skip
 
 

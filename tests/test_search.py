@@ -70,18 +70,22 @@ def test_an_image_that_succeeds_already_gets_zeros():
     assert result.success.all() and not result.perturbations.any()
 
 
-@pytest.mark.parametrize(
-    "keep", [two_classes([10, 0, 0, 0], 1), lambda x: x.flatten(1)[:, :2] * math.nan], ids=["same model", "NaN"]
-)
-def test_the_impossible_gives_zeros(keep):
-    result = disagree(two_classes([10, 0, 0, 0], 1), keep, GREY, [0], effort="fast")
-    assert not result.success.any() and not result.perturbations.any()
+def test_the_impossible_gives_zeros_and_an_infinite_norm():
+    model = two_classes([10, 0, 0, 0], 1)
+    perturbations, norms, success = result = disagree(model, model, GREY, [0], effort="fast")
+    assert not success.any() and not perturbations.any() and norms.isinf().all() and not result.timed_out.any()
 
 
-@pytest.mark.parametrize("slope", [lambda x: 0 * x, lambda x: (x - x).sqrt()], ids=["zero", "not finite"])
-def test_a_useless_gradient_gives_zeros(slope):
-    result = disagree(lambda x: slope(x).flatten(1)[:, :2] + torch.tensor([1.0, 0]), None, GREY, [0])
-    assert not result.success.any() and not result.perturbations.any()
+def test_a_time_out_is_told_from_a_failure():
+    result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], time_limit=1e-9)
+    assert result.timed_out.all() and result.norms.isinf().all()
+
+
+def test_progress_is_shown_on_request(capsys, monkeypatch):
+    monkeypatch.setattr(solution, "STATUS_SECONDS", 0)
+    for progress in (False, True):
+        disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast", progress=progress)
+        assert capsys.readouterr().err == "1 of 1 answers, round: fast\n" * progress
 
 
 def test_ddn_takes_over_where_the_search_does_not_land(monkeypatch):
@@ -108,7 +112,7 @@ def test_a_model_may_use_cudnns_flags_and_the_settings_stay_as_they_were():
 
 
 def test_success_is_checked_apart_from_the_search(monkeypatch):
-    monkeypatch.setattr(pair, "improve", lambda problem, *_: torch.full_like(problem.low, 0.01))
+    monkeypatch.setattr(pair, "improve", lambda problem, *_: (torch.full_like(problem.low, 0.01), [False]))
     result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0])
     assert not result.success.any() and not result.perturbations.any()
 

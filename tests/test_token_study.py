@@ -132,6 +132,13 @@ def test_a_local_checkpoint_and_unclipped_figures(tmp_path, weights, capsys):
     assert "paper --unclipped" in capsys.readouterr().out
 
 
+def test_a_checkpoint_of_nan_never_looks_robust(tmp_path, weights, capsys):
+    state = torch.load(weights / "resnet18.pth")
+    torch.save(state | {"fc.bias": state["fc.bias"] * torch.nan}, tmp_path / "nan.pth")
+    assert tokens(tmp_path / "out", "--model", f"resnet18.tv_in1k={tmp_path / 'nan.pth'}") == 2
+    assert "not finite" in capsys.readouterr().err
+
+
 def test_class_folders_go_by_wordnet_id(tmp_path):
     for name in ("n02124075", "n01440764", "n03888257"):
         (tmp_path / name).mkdir()

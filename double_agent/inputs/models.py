@@ -10,6 +10,7 @@ import timm
 import torch
 from torch import Tensor
 
+from double_agent.inputs.classifier import Classifier
 from double_agent.solution import Engine, InputError, open_image
 
 
@@ -73,6 +74,11 @@ class Network:
         self.digest = digest.hexdigest()
         self.model = model.eval().requires_grad_(False)
         self.mean, self.std = (torch.tensor(victim.config[key]).view(3, 1, 1) for key in ("mean", "std"))
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                Classifier(self, torch.full((1, 3, *victim.size), 0.5))
+        except ValueError as error:
+            raise InputError(f"cannot attack {victim.spec}: {error}") from error
 
     def on(self, engine: Engine) -> "Network":
         placed = copy.deepcopy(self)

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from double_agent.inputs.borrow import borrowed, checked
-from double_agent.solution import STD, Clock, Model, gradient
+from double_agent.inputs.borrow import borrowed
+from double_agent.inputs.classifier import Classifier
+from double_agent.inputs.tensors import checked_images, checked_labels
+from double_agent.solution import STD, Clock, Model, gradient, soft_margin
 
 METHODS = ("race", "paper")
 PASSES = 101  # for each photo and attack: the clean photo's, and 100 more
@@ -101,7 +104,7 @@ class Attack:
     def race(self, budgets: Tensor, quick: Model | None) -> None:
         """Several sets of patches get a few steps each, and those that raise the loss most get the rest."""
         everyone = self.live()
-        _, slope = self.probe(self.images, everyone, rival_margin)
+        _, slope = self.probe(self.images, everyone, soft_margin)
         # Saliency is the most that a patch could add to the loss within its bounds, were the model linear.
         gain = torch.maximum(slope * (self.high - self.images), slope * (self.low - self.images))
         place, size = ranks(self.threat.per_patch(gain)), budgets[:, None]
@@ -118,7 +121,7 @@ class Attack:
                         return
                     at = racer[rows], rows
                     values[at] = self.bound(values[at] + self.stride(step, momenta[at], masks[at]), rows)
-                    loss, slope = self.probe(values[at], rows, rival_margin, quick)
+                    loss, slope = self.probe(values[at], rows, soft_margin, quick)
                     momenta[at] = 0.5 * momenta[at] + unit(slope * masks[at])
                     scores[at] = scores[at].maximum(loss)
             taken += steps
@@ -141,11 +144,6 @@ def ranks(saliency: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels, reduction="none")
-
-
-def rival_margin(logits: Tensor, labels: Tensor) -> Tensor:
-    """Unlike the cross-entropy, it does not vanish on a photo that the model is sure of."""
-    return logits.scatter(1, labels[:, None], -math.inf).logsumexp(1) - logits.gather(1, labels[:, None])[:, 0]
 
 
 @torch.no_grad()
@@ -185,8 +183,8 @@ def attack_batch(
 
 def token_attack(
     model: Model,
-    images: Tensor,
-    labels: Tensor | Sequence[int],
+    images: Any,
+    labels: Any,
     *,
     budget: int = 1,
     patch: int = 16,
@@ -202,7 +200,11 @@ def token_attack(
     `linf` limits each value's change, in grey levels. `step` is for `method="paper"`, in pixel units, and
     may differ by channel. `unclipped` lifts every bound on the values, as the paper's code does.
     """
+    if not all(isinstance(number, Integral) for number in (budget, patch, batch_size)):
+        raise ValueError("budget, patch and batch_size must be whole numbers")
     threat = Threat(patch, linf, unclipped)
+    images = checked_images(images, model)
+    labels = checked_labels(labels, images)
     if images.ndim != 4:
         raise ValueError(f"images must be N x C x H x W, not {tuple(images.shape)}")
     if not 1 <= budget <= (count := threat.patches(*images.shape[2:])):
@@ -210,7 +212,8 @@ def token_attack(
     if method not in METHODS or batch_size < 1 or (linf is not None and (linf < 1 or linf % 1)):
         raise ValueError("method must be race or paper, and linf and batch_size must be whole numbers from 1")
     with borrowed(images.device, model) as (model,):
-        images, labels = checked(images, labels, [model])
+        model = Classifier(model, to_8_bits(images))
+        model.check_labels(labels)
         parts = [
             attack_batch(model, x, y, torch.full_like(y, budget), threat, method, torch.tensor(step), Clock())
             for x, y in zip(to_8_bits(images).split(batch_size), labels.split(batch_size), strict=True)

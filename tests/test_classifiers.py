@@ -1,0 +1,104 @@
+"""Models and arguments in the forms that people write them."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torchvision.transforms.functional as TF
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from double_agent import disagree, token_attack
+
+torch.manual_seed(1)
+NET = nn.Sequential(nn.Flatten(), nn.Linear(3 * 4 * 4, 24), nn.Tanh(), nn.Linear(24, 6))
+NET[-1].weight.data *= 8
+IMAGES = torch.randint(256, (5, 3, 4, 4)) / 255
+LABELS = NET(IMAGES).argmax(1)
+ATTACKS = {
+    "disagree": lambda model, images, labels: disagree(model, None, images, labels, effort="fast").norms,
+    "token_attack": lambda model, images, labels: token_attack(model, images, labels, patch=2).images,
+}
+each_attack = pytest.mark.parametrize("attack", ATTACKS.values(), ids=list(ATTACKS))
+SAME_BOUNDARY = {
+    "probabilities": lambda x: NET(x).softmax(1),
+    "log probabilities": lambda x: NET(x).log_softmax(1),
+    "tuple": lambda x: (NET(x), "features"),
+    "dict": lambda x: {"hidden": None, "logits": NET(x)},
+    "attribute": lambda x: SimpleNamespace(logits=NET(x)),
+    "in place": lambda x: NET(x.mul_(2) / 2),
+    "clamp": lambda x: NET(x.clamp(0, 1)),
+    "compiled": torch.compile(NET),
+}
+HOPELESS = {
+    "rounds": (lambda x: NET(x.round()), "gradient is zero"),
+    "NaN gradient": (lambda x: NET(x + (x - x).sqrt()), "gradient is zero or not finite"),
+    "detached": (lambda x: NET(x.detach()), "no gradient"),
+    "NaN": (lambda x: NET(x) * torch.nan, "NaN"),
+    "random": (lambda x: NET(nn.functional.dropout(x)), "random"),
+    "half": (nn.Sequential(nn.Flatten(), nn.Linear(48, 6)).half(), "cannot take torch.float32"),
+    "sigmoid": (lambda x: NET(x)[:, 0].sigmoid(), "probability or a logit"),
+    "classes": (lambda x: NET(x).argmax(1), "must return"),
+    "a name": ("resnet18", "a module or a function"),
+}
+
+
+@each_attack
+@pytest.mark.parametrize("model", SAME_BOUNDARY.values(), ids=list(SAME_BOUNDARY))
+def test_the_same_boundary_gives_the_same_result(attack, model):
+    images = IMAGES.round()  # black and white, where a clamp has no gradient
+    labels = NET(images).argmax(1)
+    assert torch.allclose(attack(model, images, labels), attack(NET, images, labels), atol=0.005)
+
+
+@given(st.floats(-6, 6))
+def test_the_scale_of_the_logits_does_not_matter(exponent):
+    norms = ATTACKS["disagree"](lambda x: NET(x) * 10**exponent, IMAGES, LABELS)
+    assert norms.isfinite().all() and torch.allclose(norms, ATTACKS["disagree"](NET, IMAGES, LABELS), rtol=0.01)
+
+
+@each_attack
+@pytest.mark.parametrize("columns", [0, slice(1)])
+def test_one_logit_is_two_classes(attack, columns):
+    labels = NET(IMAGES)[:, 0] > 0
+    expected = attack(lambda x: NET(x)[:, [0, 0]] * torch.tensor([0, 1]), IMAGES, labels)
+    assert torch.equal(attack(lambda x: NET(x)[:, columns], IMAGES, labels), expected)
+
+
+@each_attack
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x: x.double().numpy(),
+        list,
+        lambda x: list(x.numpy()),
+        lambda x: [TF.to_pil_image((image * 255).round().byte()) for image in x],
+        lambda x: x + 2e-7 * (x == 1),
+    ],
+    ids=["array", "tensors", "arrays", "Pillow", "white above 1"],
+)
+def test_images_in_any_form(attack, form):
+    assert torch.equal(attack(NET, form(IMAGES), list(LABELS.numpy())), attack(NET, IMAGES, LABELS))
+
+
+@each_attack
+@pytest.mark.parametrize(("model", "cause"), HOPELESS.values(), ids=list(HOPELESS))
+def test_a_model_that_cannot_be_attacked_never_looks_robust(attack, model, cause):
+    with pytest.raises(ValueError, match=cause):
+        attack(model, IMAGES, LABELS)
+
+
+def test_one_saturated_image_is_a_failure_and_no_fault_of_the_model():
+    def model(x):
+        return NET((x - 0.1).relu())
+
+    images = torch.cat([torch.zeros_like(IMAGES[:1]), IMAGES])
+    assert disagree(model, None, images, model(images).argmax(1), effort="fast").success.tolist()[1:] == [True] * 5
+
+
+@each_attack
+@pytest.mark.parametrize("images", ["photo.png", [IMAGES[0], IMAGES[1, :2]], [], None])
+def test_what_is_no_batch_of_images(attack, images):
+    with pytest.raises(ValueError, match="images must"):
+        attack(NET, images, LABELS)
