@@ -40,6 +40,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache, partial
 from itertools import accumulate, chain, count, islice, product, repeat
 from pathlib import Path
+from statistics import median
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, Self, TextIO, TypeVar
 
@@ -80,7 +81,6 @@ class Plan(NamedTuple):
     racers: int = 0  # how many of the nearest get a start
     sinks: range = range(0)  # which of the ViT's likeliest attention sinks to probe
     probe_steps: int = 9
-    reach: float = 1.05  # the radius of a probe's sphere, over the best norm so far
     blocks: range = range(0)  # the blocks whose attention the probes draw
     ddn_steps: int = 0  # DDN's steps, if its result is a start
     heats: tuple[Heat, ...] = ()
@@ -129,6 +129,7 @@ EFFORTS = {"fast": 1, "normal": 2, "best": None}  # how many of those rounds eac
 PATIENCE = 4  # rounds in a row with no gain, after which an answer is left as it is
 LEAST_GAIN = 0.002  # the share of its norm that a round must save, to count as a gain
 
+PROBE_REACH = 1.05  # the radius of a probe's sphere, over the best norm so far
 PULL_SHARE = 1 / 3  # of a probe's steps: those that draw attention to its token. The others raise the wrong classes
 PROBES_A_START = 4  # only the best of the probes walk
 PULL_MIX = 0.25  # the wrong classes' weight beside the attention, while pulling
@@ -317,6 +318,10 @@ class Clock:
 
     def left(self) -> float:
         return 0 if self.interrupted else self.deadline - time.monotonic()
+
+    def note(self) -> str:
+        """For a line of progress."""
+        return f", at most {max(0, self.left()):.0f} s left" if self.left() < math.inf else ""
 
     def spend(self, passes: float) -> None:
         if self.left() <= 0:
@@ -668,19 +673,19 @@ def stack_deltas(answers: Sequence[Answer], like: Tensor) -> Tensor:
     return torch.stack([blank if answer.delta is None else answer.delta for answer in answers]).to(like)
 
 
-def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer]) -> list[Answer]:
-    """For each row, the smaller of its answer so far and this round's."""
+def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer], more: Sequence[Start] = ()) -> list[Answer]:
+    """For each row, the smaller of its answer so far and this round's. `more` has starts of your own."""
     zero = torch.zeros_like(problem.low)
     norms = zero.new_tensor([answer.norm for answer in answers])
     anyone = torch.full_like(problem.labels, ANY)
     problem = replace(problem, guarded=problem.guarded.new_tensor([answer.guarded for answer in answers]))
 
     racers = rank(problem, plan, [answer.raced for answer in answers]) if plan.racers else []
-    starts = list(racers)
+    starts = [*more, *racers]
     if plan.ddn_steps:
         starts.append(Start(rescue(problem, plan.ddn_steps), anyone, norms))
     if plan.sinks:
-        starts += probe(problem, plan, plan.reach * norms.nan_to_num(posinf=DDN_RADIUS))
+        starts += probe(problem, plan, PROBE_REACH * norms.nan_to_num(posinf=DDN_RADIUS))
     if not starts or norms.isfinite().any():  # the answer so far defends its place
         starts.append(Start(stack_deltas(answers, like=zero), anyone, norms))
 
@@ -911,8 +916,13 @@ def read_photo(index: int, labels: list[object], paths: list[Path], folder: Path
 
 def read_split(folder: Path) -> tuple[list[Photo], list[str]]:
     """The usable photos in index order, and a message for each of the others."""
-    if not folder.is_dir():
-        raise InputError(f"no such split: {folder} is not a folder")
+    if not folder.exists():
+        raise InputError(f"no such split: there is no folder {folder}")
+    if not (folder / "labels.json").exists():
+        raise InputError(
+            f"{folder} is not a split, which is a folder with labels.json and images/. For your own photos, "
+            "`double-agent split` makes one, and `double-agent fool` makes pictures that fool a model"
+        )
     labels, files = defaultdict(list), defaultdict(list)
     try:
         pairs = json.loads((folder / "labels.json").read_bytes(), object_pairs_hook=tuple)  # keeps repeated keys
@@ -1462,6 +1472,10 @@ class Progress(NamedTuple):
         idle = 0 if norm < (1 - LEAST_GAIN) * self.norm else self.idle + 1
         return self._replace(norm=norm, done=(*self.done, plan.name), idle=idle)
 
+    def record(self, answer: Answer) -> dict[str, Any]:
+        """What the work folder holds. The plans are not in it, so a run may go on with another effort."""
+        return {"answer": answer._asdict(), "progress": {"norm": self.norm, "done": self.done, "idle": self.idle}}
+
 
 def schedule(progress: Mapping[Key, Progress], least: int, clock: Clock) -> Iterator[dict[Plan, list[Key]]]:
     """Wave after wave, who gets which plan. The caller runs each wave, and brings `progress` up to date."""
@@ -1529,8 +1543,7 @@ class Run:
 
     def record(self, task: Task, plan: Plan, answer: Answer) -> None:
         state = self.progress[task].after(plan, answer.norm)
-        progress = {"norm": state.norm, "done": state.done, "idle": state.idle}
-        self.work.save(task.name, {"answer": answer._asdict(), "progress": progress})
+        self.work.save(task.name, state.record(answer))
         self.progress[task] = state
         self.status.update(self.describe())
 
@@ -1545,8 +1558,7 @@ class Run:
         states = list(self.progress.values())
         costs = sorted(state.norm / state.values for state in states if state.norm < math.inf)
         _, score = best_prefix(costs, len(states) // 2)
-        left = f", at most {max(0, self.clock.left()):.0f} s left" if self.clock.left() < math.inf else ""
-        return f"score so far {score:.3f}, {len(costs)} of {len(states)} answers{left}"
+        return f"score so far {score:.3f}, {len(costs)} of {len(states)} answers{self.clock.note()}"
 
 
 def improve(run: Run, tasks: Sequence[Task], plan: Plan, agents: tuple[Agent, Agent], engine: Engine) -> None:
@@ -1698,6 +1710,7 @@ class Summary:
     photos: int
     successes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
     mean_norm: float = 0
+    norms: dict[str, list[float]] = field(default_factory=lambda: {kind: [] for kind in KINDS})  # of the successes
     missed: set[int] = field(default_factory=set)  # photos that lack an attack of either type
     complete: bool = False  # every photo was attacked, and nothing interrupted the run
     passes: float = 0
@@ -1710,7 +1723,12 @@ class Summary:
 
     def __str__(self) -> str:
         score = score_text(self.successes, self.photos, self.mean_norm)
-        return f"wrote {self.path}\ndevice: {self.device}\n{score}\ntime: {self.seconds:.1f} s"
+        typical = ", ".join(f"type {kind.upper()} {median(norms or [0]):.3f}" for kind, norms in self.norms.items())
+        return (
+            f"wrote {self.path}\ndevice: {self.device}\n{score}\ntime: {self.seconds:.1f} s\n"
+            f"typical norm: {typical} (the median L2 length, with pixels from 0 to 1)\n"
+            "The mean norm is a photo's two norms over its 3 x H x W values, averaged over the photos."
+        )
 
 
 def is_submission(path: Path) -> bool:
@@ -1768,6 +1786,7 @@ def write_answers(archive: zipfile.ZipFile, tasks: Sequence[Task], work: Work, s
         elif task in kept and answer.delta is not None:
             delta = answer.delta if answer.delta.shape == delta.shape else Window(delta.shape).add(answer.delta, delta)
             summary.successes[task.kind] += 1
+            summary.norms[task.kind].append(answer.norm)
             summary.mean_norm += costs[task] / summary.photos
         else:
             reason = "its success would cost more score than it earns" if task in costs else "the attack failed"
@@ -1918,13 +1937,15 @@ def solve(
 
 # What the double_agent package may use.
 __all__ = [
-    "CPU", "EFFORTS", "KINDS", "RESNET", "STD", "SUFFIXES", "VIT", "Agent", "Answer", "Clock", "Crew", "Engine", "Heat",
-    "InputError", "Judge", "Model", "OutOfTime", "Output", "Photo", "Plan", "Problem", "Progress", "Settings", "Status",
-    "Team", "Weights", "Work", "add_arguments", "add_member", "add_model_options", "axis_matrix", "check_output",
-    "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint", "gradient",
-    "imitate_tf32", "lead", "load_models", "load_weights", "member_name", "open_image", "pick_device", "pose",
-    "preprocess", "read_pixels", "read_split", "rename", "run", "say", "schedule", "score_text", "search_round",
-    "sha256", "show", "soft_margin", "solve", "stack_deltas", "stop_on_signals", "whole_file",
+    "ANY", "DDN_RADIUS", "EFFORTS", "KINDS", "NEAR", "RESNET", "TINY", "VIT", "WAVE_BATCHES", "Agent", "Answer",
+    "Clock", "Crew", "Engine", "Heat", "InputError", "Judge", "Model", "OutOfTime", "Output", "Photo", "Plan",
+    "Problem", "Progress", "Settings", "Start", "Status", "Team", "View", "Weights", "Work", "add_arguments",
+    "add_member", "add_model_options", "ask", "attention_drawn", "axis_matrix", "best_of", "cell_side", "check_output",
+    "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint", "first_line",
+    "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights", "member_name",
+    "open_image", "pick", "pick_device", "pose", "preprocess", "project", "read_pixels", "read_split", "rename", "run",
+    "say", "schedule", "score_text", "search_round", "sha256", "show", "soft_margin", "solve", "stack_deltas",
+    "stop_on_signals", "whole_file", "wrong_logits",
 ]  # fmt: skip
 
 

@@ -183,7 +183,8 @@ def test_an_unknown_option_names_those_that_there_are(out):
     ("arguments", "message"),
     [
         (["nowhere", "out.zip"], "no such split"),
-        ([".", "out.zip"], "labels.json"),
+        ([SAMPLE / "images", "out.zip"], "`double-agent split` makes one, and `double-agent fool`"),
+        ([SAMPLE / "images" / "0000.png", "out.zip"], "`double-agent split` makes one"),
         ([SAMPLE, "."], "it is a folder"),
         ([SAMPLE, "nowhere/out.zip"], "there is no folder"),
         ([SAMPLE, "--time-limit", "-5"], "--time-limit"),
