@@ -1,6 +1,8 @@
 """Outputs that appear whole or not at all, and replace nothing but their own kind."""
 
-from collections.abc import Iterator
+import csv
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,6 +10,7 @@ from tempfile import TemporaryDirectory
 from double_agent.solution import InputError, check_output, rename, whole_file
 
 MARK_BYTES = 2000
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def check_marked(path: Path, kind: str, mark: str) -> None:
@@ -23,6 +26,27 @@ def check_marked(path: Path, kind: str, mark: str) -> None:
 def write_text(path: Path, text: str) -> None:
     with whole_file(path.resolve()) as draft:
         draft.write_text(text, "utf-8", "replace", newline="")
+
+
+def as_text(cell: object) -> object:
+    """A spreadsheet must not take a user's text for a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows({column: as_text(cell) for column, cell in row.items()} for row in rows)
+    write_text(path, text.getvalue())
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """No rows if there is no file."""
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 @contextmanager

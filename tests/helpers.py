@@ -5,6 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import timm
 import torch
 from PIL import Image
 
@@ -81,3 +82,10 @@ def linear(weight, bias):
     layer = torch.nn.Linear(weight.shape[1], weight.shape[0])
     layer.load_state_dict({"weight": weight, "bias": torch.as_tensor(bias)})
     return torch.nn.Sequential(torch.nn.Flatten(), layer)
+
+
+def checkpoint(folder, name):
+    """A timm model with three classes and seeded weights, as NAME=FILE."""
+    torch.manual_seed(0)
+    torch.save(timm.create_model(name, num_classes=3).state_dict(), folder / f"{name}.pth")
+    return f"{name}={folder / name}.pth"

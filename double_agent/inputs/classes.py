@@ -1,9 +1,14 @@
-"""ImageNet's 1,000 classes, from timm's list."""
+"""Classes: their names, and the labels that a user's class folders stand for."""
 
+from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 from timm.data import ImageNetInfo
 
+from double_agent.solution import InputError
+
+IMAGENET_CLASSES = 1000
 imagenet = cache(ImageNetInfo)
 
 
@@ -11,5 +16,38 @@ def class_name(index: int) -> str:
     return f"{imagenet().index_to_description(index).split(',')[0]} ({index})"
 
 
-def wordnet_labels() -> dict[str, int]:
-    return {name: index for index, name in enumerate(imagenet().label_names())}
+def class_names(classes: int, folders: dict[str, int]) -> list[str]:
+    """A model with 1,000 classes is ImageNet's. Any other's classes are named by their folders."""
+    if classes == IMAGENET_CLASSES:
+        return [class_name(index) for index in range(classes)]
+    names = {index: name for name, index in folders.items()}
+    return [f"{names.get(index, 'class')} ({index})" for index in range(classes)]
+
+
+def imagenet_labels(parent: Path, names: Sequence[str]) -> dict[str, int]:
+    """By WordNet id or by number, never by order, so any subset is right. Empty if they are other folders."""
+    if all(name.isdecimal() and int(name) < IMAGENET_CLASSES for name in names):
+        return {name: int(name) for name in names}
+    wordnet = {name: index for index, name in enumerate(imagenet().label_names())}
+    unknown = [name for name in names if name not in wordnet]
+    if len(unknown) == len(names):
+        return {}
+    if unknown:
+        raise InputError(f"{parent / unknown[0]} lies among class folders, but is not named by an ImageNet WordNet id")
+    return {name: wordnet[name] for name in names}
+
+
+def own_labels(parent: Path, names: Sequence[str], classes: int) -> dict[str, int]:
+    """For a checkpoint with classes of its own: the folders in sorted order."""
+    names = sorted(names)
+    if all(name.isdecimal() for name in names):
+        if names != sorted(names, key=int):
+            raise InputError(
+                f"the class folders in {parent} sort one way as numbers and another as text; "
+                "pad their names with zeros for the first order, or put a letter before each for the second"
+            )
+        if int(names[-1]) < classes:
+            return {name: int(name) for name in names}
+    if len(names) != classes:
+        raise InputError(f"{parent} has {len(names)} class folders, but the model has {classes:,} classes")
+    return {name: index for index, name in enumerate(names)}

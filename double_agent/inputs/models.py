@@ -1,27 +1,43 @@
-"""A timm model as the attack needs it: its evaluation crop, and its normalisation inside."""
+"""A timm model as the attacks need it: its evaluation crop, and its normalisation inside."""
 
 import copy
 import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import timm
 import torch
-from torch import Tensor
+from PIL import Image
+from torch import Tensor, nn
 
 from double_agent.inputs.classifier import Classifier
-from double_agent.solution import Engine, InputError, open_image
+from double_agent.solution import Engine, InputError, first_line
+
+RESNET_18 = "resnet18.tv_in1k"
+VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
+
+@contextmanager
+def loading(spec: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub and damaged files raise all sorts
+        cause = "no such file" if isinstance(error, FileNotFoundError) and not str(error) else first_line(error)
+        raise InputError(f"cannot load {spec}: {cause}") from error
 
 
 @dataclass(frozen=True)
 class Victim:
-    """What is known of a model before its weights are loaded."""
+    """What is known of a model before it is built."""
 
     spec: str  # as the user gave it: NAME, or NAME=CHECKPOINT
     name: str
     checkpoint: str
     config: dict[str, Any]
+    classes: int
 
     @classmethod
     def parse(cls, spec: str) -> "Victim":
@@ -32,9 +48,14 @@ class Victim:
             raise InputError(f"unknown model {name}: {error}") from error
         if config is None:
             raise InputError(f"unknown model {name}: timm.list_pretrained() has the names")
-        if config.num_classes != 1000:
-            raise InputError(f"{name} has {config.num_classes:,} classes, not ImageNet's 1,000")
-        return cls(spec, name, checkpoint, timm.data.resolve_data_config(pretrained_cfg=config.to_dict()))
+        classes = config.num_classes
+        if checkpoint and not checkpoint.endswith(".npz"):  # that is another library's layout, which timm converts
+            head = config.classifier[0] if isinstance(config.classifier, tuple | list) else config.classifier
+            with loading(spec):
+                classes = len(timm.models.load_state_dict(checkpoint).get(f"{head}.weight", range(classes)))
+        if classes < 2:
+            raise InputError(f"{spec} is no classifier: it has {classes} classes")
+        return cls(spec, name, checkpoint, timm.data.resolve_data_config(pretrained_cfg=config.to_dict()), classes)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -44,35 +65,39 @@ class Victim:
     def architecture(self) -> str:
         return self.name.split(".")[0]
 
+    @cached_property
+    def transform(self) -> Any:
+        """timm's evaluation transform, up to its normalisation."""
+        return timm.data.create_transform(**self.config, normalize=False)
+
+    def crop(self, image: Image.Image) -> Tensor:
+        """What the model sees of a photo: 8-bit values, in [0, 1]."""
+        return self.transform(image) / 255
+
     def tokens(self, budget: int) -> int:
         """A larger input gets a budget scaled by its area."""
         return budget * max(1, round(self.size[0] * self.size[1] / 224**2))
 
-    def crop(self, path: Path) -> Tensor:
-        """The 8-bit crop that timm's evaluation transform gives."""
-        with open_image(path) as image:
-            return timm.data.create_transform(**self.config, normalize=False)(image.convert("RGB"))
 
-    def paper_step(self) -> Tensor:
-        """The authors' 0.1 in normalised units, or 0.2 for ResNet-101, in pixel units."""
-        return torch.tensor(self.config["std"]) * (0.2 if self.architecture.startswith("resnet101") else 0.1)
+def shared_classes(victims: Sequence[Victim]) -> int:
+    if len({victim.classes for victim in victims}) > 1:
+        counts = ", ".join(f"{victim.spec} has {victim.classes:,}" for victim in victims)
+        raise InputError(f"the models must have the same classes, but {counts}")
+    return victims[0].classes
 
 
 class Network:
     """The loaded model, on images in [0, 1]."""
 
     def __init__(self, victim: Victim) -> None:
-        try:
-            model = timm.create_model(victim.name, pretrained=not victim.checkpoint, checkpoint_path=victim.checkpoint)
-        except Exception as error:  # the hub and damaged files raise all sorts
-            raise InputError(
-                f"cannot load {victim.spec}: {' '.join(str(error).split())[:300] or 'no such file'}"
-            ) from error
+        own = {"checkpoint_path": victim.checkpoint, "num_classes": victim.classes}
+        with loading(victim.spec):
+            model = timm.create_model(victim.name, **(own if victim.checkpoint else {"pretrained": True}))
         digest = hashlib.sha256()
         for tensor in model.state_dict().values():
             digest.update(tensor.contiguous().numpy().tobytes())
         self.digest = digest.hexdigest()
-        self.model = model.eval().requires_grad_(False)
+        self.model: Any = model.eval().requires_grad_(False)
         self.mean, self.std = (torch.tensor(victim.config[key]).view(3, 1, 1) for key in ("mean", "std"))
         try:
             with torch.inference_mode(False), torch.enable_grad():
@@ -82,12 +107,18 @@ class Network:
 
     def on(self, engine: Engine) -> "Network":
         placed = copy.deepcopy(self)
-        placed.model.to(engine.device, memory_format=torch.channels_last if engine.quick else torch.preserve_format)  # type: ignore[call-overload]
-        placed.mean, placed.std = self.mean.to(engine.device), self.std.to(engine.device)
+        placed.model.to(engine.device, memory_format=torch.channels_last if engine.quick else torch.preserve_format)
+        placed.mean = self.mean.to(engine.device)
+        placed.std = self.std.to(engine.device)
         return placed
 
     def __call__(self, images: Tensor) -> Tensor:
         return self.model((images - self.mean) / self.std)
+
+    def head(self) -> Tensor | None:
+        """The last layer's weights, a row for each class, if it is one linear layer."""
+        layer = self.model.get_classifier()
+        return layer.weight if isinstance(layer, nn.Linear) else None
 
     def quick(self, images: Tensor) -> Tensor:
         """In bfloat16."""

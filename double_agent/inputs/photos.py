@@ -1,64 +1,114 @@
-"""The photos of a token study: a contest split, or a folder of class folders."""
+"""A user's photos: one file, a plain folder, class folders or a contest split."""
 
-import random
+import io
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
-from double_agent.inputs.classes import wordnet_labels
-from double_agent.solution import SUFFIXES, InputError, open_image, read_split
+from double_agent.inputs.classes import IMAGENET_CLASSES, class_names, imagenet_labels, own_labels
+from double_agent.solution import InputError, open_image, read_split
+
+UNLABELLED = -1
+PHONE_SUFFIXES = {".heic", ".heif"}  # Pillow does not read them, and the user should hear of it
+CLUTTER = {"Thumbs.db", "__MACOSX"}
+LEVELS_OF_16_BITS = 257  # in one level of 8
 
 
 class Sample(NamedTuple):
     idx: int
     path: Path
-    label: int
+    source: str  # its path from what the user named
+    label: int = UNLABELLED
+    in_split: bool = False
     places: int = 1  # in a batch: every photo is cropped to the model's size
 
-
-def visible_files(folder: Path) -> list[Path]:
-    """Every file below `folder`, in order, without the hidden ones that file managers leave."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder")
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != "Thumbs.db")
-    return [path for path in paths if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
+    def image(self) -> Image.Image:
+        """In RGB. A contest split is read as the grader reads it."""
+        with open_image(self.path) as image:
+            return image.convert("RGB") if self.in_split else as_people_see_it(image)
 
 
-def as_people_see_it(path: Path) -> Image.Image:
-    """Upright and 8-bit, with transparent parts on white. The grader itself does none of this."""
-    with open_image(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-            image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-        flat = Image.new("RGB", image.size, "white")
-        image = image.convert("RGBA")
-        flat.paste(image, mask=image)
-        return flat
+class Photos(NamedTuple):
+    samples: list[Sample]
+    faults: list[str]  # a message for each photo that is skipped
+    names: list[str]  # of the classes
 
 
-def read_class_folders(folder: Path) -> list[Sample]:
-    """Classes come from the folders' WordNet ids, never from their order, so any subset of ImageNet is right."""
-    labels = wordnet_labels()
-    paths = [path for path in visible_files(folder) if path.parent != folder and path.suffix.lower() in SUFFIXES]
-    names = [path.relative_to(folder).parts[0] for path in paths]
-    if unknown := sorted(set(names) - set(labels)):
-        raise InputError(
-            f"the photos have no labels: {folder / unknown[0]} is not named by an ImageNet WordNet id, "
-            f"such as n01440764, and {folder} has no labels.json"
-        )
-    return [Sample(index, path, labels[name]) for index, (path, name) in enumerate(zip(paths, names, strict=True))]
+def as_people_see_it(opened: Image.Image) -> Image.Image:
+    """Upright, 8-bit and sRGB, with transparent parts on white."""
+    image = ImageOps.exif_transpose(opened)
+    if image.mode == "F":
+        raise ValueError("its values are floats, whose range could be any; save it with 8 or 16 bits")
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
+        image = image.convert("I").point(lambda value: value / LEVELS_OF_16_BITS + 0.5).convert("L")
+    rgba = image.convert("RGBA")
+    colours = rgba.convert("RGB")
+    if profile := opened.info.get("icc_profile"):
+        with suppress(ImageCms.PyCMSError):  # viewers also ignore a profile that is damaged, or for another mode
+            source = image if image.mode == "CMYK" else colours.convert("L") if image.mode[0] == "L" else colours
+            target = ImageCms.createProfile("sRGB")
+            colours = ImageCms.profileToProfile(source, io.BytesIO(profile), target, outputMode="RGB") or colours
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(colours, mask=rgba)
+    return flat
 
 
-def read_samples(folder: Path, limit: int | None, seed: int) -> tuple[list[Sample], list[str]]:
-    """The photos, or a seeded sample of them, and a message for each one that is skipped."""
-    if (folder / "labels.json").exists():
-        photos, faults = read_split(folder)
-        samples = [Sample(photo.idx, photo.path, photo.label) for photo in photos]
-    else:
-        samples, faults = read_class_folders(folder), []
-        if not samples and any(path.suffix.lower() in SUFFIXES for path in visible_files(folder)):
-            raise InputError(f"the photos in {folder} have no labels: it needs class folders, or a labels.json")
-    if not samples:
-        raise InputError("; ".join([f"{folder} has no usable photo", *faults[:3]]))
-    return sorted(random.Random(seed).sample(samples, min(limit or len(samples), len(samples)))), faults
+def visible(folder: Path) -> list[Path]:
+    """Without the hidden entries that file managers leave."""
+    return [path for path in sorted(folder.iterdir()) if path.name[0] != "." and path.name not in CLUTTER]
+
+
+def files_below(folder: Path, avoid: frozenset[Path]) -> Iterator[Path]:
+    """In order, and through linked folders, but never round in a circle."""
+    avoid |= {folder.resolve()}
+    for path in visible(folder):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in avoid:
+            yield from files_below(path, avoid)
+
+
+def find_photos(path: Path, out: Path | None = None) -> list[Sample]:
+    """One photo, or all those below a folder, with no labels. A command's own output, `out`, is passed over."""
+    if path.is_file():
+        return [Sample(0, path, path.name)]
+    if not path.is_dir():
+        raise InputError(f"there is no photo or folder {path}")
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} | PHONE_SUFFIXES
+    files = files_below(path, frozenset([out.resolve()] if out else []))
+    files = (file for file in files if file.suffix.lower() in suffixes)
+    return [Sample(index, file, file.relative_to(path).as_posix()) for index, file in enumerate(files)]
+
+
+def split_photos(folder: Path, classes: int) -> Photos:
+    photos, faults = read_split(folder)
+    if classes > IMAGENET_CLASSES or any(photo.label >= classes for photo in photos):
+        raise InputError(f"the labels in {folder / 'labels.json'} do not suit a model with {classes:,} classes")
+    samples = [Sample(idx, path, f"images/{path.name}", label, in_split=True) for idx, path, label, _ in photos]
+    return Photos(samples, faults, class_names(classes, {}))
+
+
+def folder_photos(folder: Path, classes: int, out: Path | None) -> Photos:
+    samples = find_photos(folder, out)
+    homes = [sample.source.split("/")[0] if "/" in sample.source else "" for sample in samples]
+    names = sorted(set(homes) - {""})
+    labels: dict[str, int] = {}
+    if names and classes == IMAGENET_CLASSES:
+        albums = "" in homes and names[0].isdecimal()  # numbered folders beside loose photos are no classes
+        labels = {} if albums else imagenet_labels(folder, names)
+    elif names and "" not in homes:
+        folders = [path for path in visible(folder) if path.is_dir() and not (out and path.resolve() == out.resolve())]
+        labels = own_labels(folder, [path.name for path in folders], classes)  # an empty folder is a class too
+    samples = [sample._replace(label=labels.get(home, UNLABELLED)) for sample, home in zip(samples, homes, strict=True)]
+    return Photos(samples, [], class_names(classes, labels))
+
+
+def read_photos(path: Path, classes: int = IMAGENET_CLASSES, out: Path | None = None) -> Photos:
+    """With labels where there are any, for models with this many classes."""
+    photos = split_photos(path, classes) if (path / "labels.json").exists() else folder_photos(path, classes, out)
+    if not photos.samples:
+        raise InputError("; ".join([f"{path} has no usable photo", *photos.faults[:3]]))
+    return photos

@@ -43,3 +43,7 @@ def checked_labels(labels: Any, images: Tensor) -> Tensor:
         raise ValueError(f"labels must be {len(images)} integers, not {labels.dtype} {tuple(labels.shape)}")
     with torch.inference_mode(False):
         return labels.to(images.device, torch.long, copy=True)
+
+
+def to_levels(images: Tensor, levels: int = 256) -> Tensor:
+    return (images * (levels - 1)).round() / (levels - 1)
