@@ -50,6 +50,11 @@ def test_the_papers_steps_are_signs_in_the_most_salient_patch():
     assert torch.equal((result.images[0] * 255).round(), torch.where(slopes < 0, 118.0, 128.0))
 
 
+def test_the_papers_step_is_a_tenth_of_the_pixel_range():
+    result = token_attack(model_of(torch.ones(3, 16, 16), 768 * 0.15), GREY, [0], method="paper")
+    assert result.passes.item() == 1 + 2 and (result.images * 255).round().unique().tolist() == [128 + 51]
+
+
 def test_the_race_leaves_a_salient_patch_that_cannot_move():
     image, slopes = GREY.clone(), torch.zeros(3, 16, 16)
     image[..., :8, :8], slopes[:, :8, :8], slopes[:, 8:, 8:] = 1, 1, 0.5

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from double_agent.tokens.attack import Threat
-from double_agent.tokens.study import Series
+from double_agent.inputs.models import Victim
+from double_agent.tokens.attack import PAPER_STEP, Series, Threat
 
 
 class Experiment(NamedTuple):
@@ -36,7 +36,25 @@ PRINTED = {
     "wide_resnet101_2": "87.04 26.57 9.96 0.66 0 0 0 44.85 28.24 9.63 0.66 54.81 32.89 11.62 1.33",
     "mixer_b16_224": "83.78 26.91 5.31 0 0 0 0 76.41 54.49 17.61 5.31 63.78 37.87 5.98 5.98",
 }
+# The weights that timm gave for those names in 2021.
+TAGS = ("augreg_in21k_ft_in1k",) * 2 + ("fb_in1k",) * 2 + ("ra2_in1k", "ram_in1k", "tv_in1k", "goog_in21k_ft_in1k")
+MODELS = [f"{name}.{tag}" for name, tag in zip(PRINTED, TAGS, strict=True)]
 COLUMNS = ("paper", "race")
+
+
+def step_for(victim: Victim) -> float:
+    return 2 * PAPER_STEP if victim.architecture.startswith("resnet101") else PAPER_STEP
+
+
+def printed(victim: Victim) -> list[str]:
+    """The clean accuracy, then a figure for each experiment; dashes if the paper has not got this model."""
+    figures = "" if victim.checkpoint else PRINTED.get(victim.architecture, "")
+    return figures.split() or ["-"] * (1 + len(EXPERIMENTS))
+
+
+def printed_figure(victim: Victim, threat: Threat, budget: int) -> str:
+    settings = zip(EXPERIMENTS, printed(victim)[1:], strict=True)
+    return next((figure for (_, *setting), figure in settings if setting == [threat.patch, budget, threat.linf]), "-")
 
 
 def study_series() -> list[Series]:
