@@ -7,14 +7,12 @@ import pytest
 import timm
 import torch
 import torchvision.transforms.functional as TF
-from helpers import CAT, SAMPLE
+from helpers import CAT, SAMPLE, checkpoint
 from PIL import Image
 
 from double_agent import solution
 from double_agent.cli import main
 from double_agent.inputs.models import Victim
-from double_agent.inputs.photos import read_samples
-from double_agent.solution import InputError
 from double_agent.tokens import attack, cli, paper, study
 from double_agent.tokens.results import wilson
 
@@ -44,10 +42,12 @@ def test_saved_images_break_timms_own_pipeline(tmp_path):
                 image = transform.transforms[-1](TF.to_tensor(Image.open(tmp_path / path)))
                 assert (image != clean).view(3, 14, 16, 14, 16).any(4).any(2).any(0).sum() <= int(most)
                 assert model(image[None]).argmax() != int(row["label"])
+                assert path != row["image"] or row["led_to"].endswith(f"({model(image[None]).argmax()})")
     assert all(row["passes"] == "0" and row["broken"] == "1" for row in rows if row["budget"] == "5")
     assert {path.name for path in tmp_path.iterdir()} == {
         "attacks.csv",
         "images",
+        "summary.md",
         "budget.png",
         "patch_size.png",
         "examples.png",
@@ -101,7 +101,7 @@ def test_a_study_never_takes_the_place_of_one_that_it_does_not_cover(tmp_path, t
     assert tokens(tmp_path, "--model", VIT, "--fewest", "--budget", 1, 2) == 0 and len(rows_of(tmp_path)) == 4
 
 
-@pytest.mark.parametrize("name", ["attacks.csv", "budget.png"])
+@pytest.mark.parametrize("name", ["attacks.csv", "budget.png", "summary.md"])
 def test_a_study_spares_the_users_own_files(tmp_path, name):
     (tmp_path / name).write_text("mine")
     assert tokens(tmp_path) == 2 and (tmp_path / name).read_text() == "mine"
@@ -113,7 +113,9 @@ def test_a_plain_folder_is_said_to_lack_labels(tmp_path, capsys):
 
 def test_the_papers_study_names_a_missing_model_and_goes_on(tmp_path, threshold, monkeypatch, capsys):
     create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, **_: create("resnet10t") if name == "resnet50" else 1 / 0)
+    monkeypatch.setattr(
+        timm, "create_model", lambda name, **_: create("resnet10t") if name == "resnet50.ram_in1k" else 1 / 0
+    )
     assert tokens(tmp_path, "--study", "paper", "--limit", 1) == 1
     printed = capsys.readouterr()
     assert all(name in printed.err for name in paper.PRINTED if name != "resnet50")
@@ -139,16 +141,22 @@ def test_a_checkpoint_of_nan_never_looks_robust(tmp_path, weights, capsys):
     assert "not finite" in capsys.readouterr().err
 
 
-def test_class_folders_go_by_wordnet_id(tmp_path):
-    for name in ("n02124075", "n01440764", "n03888257"):
-        (tmp_path / name).mkdir()
-        shutil.copy(CAT, tmp_path / name / "photo.JPEG")
-        (tmp_path / name / "._photo.JPEG").touch()
-    assert [sample.label for sample in read_samples(tmp_path, None, 0)[0]] == [0, 285, 701]
-    assert read_samples(tmp_path, 2, 5) == read_samples(tmp_path, 2, 5) and len(read_samples(tmp_path, 2, 5)[0]) == 2
-    (tmp_path / "n01440764").rename(tmp_path / "fish")
-    with pytest.raises(InputError, match="fish"):
-        read_samples(tmp_path, None, 0)
+def test_a_checkpoint_with_classes_of_its_own(tmp_path):
+    for name in ("owl", "cat", "=dog"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        shutil.copy(CAT, tmp_path / "photos" / name)
+    options = "--model", checkpoint(tmp_path, "test_vit"), "--budget", 20
+    assert tokens(tmp_path / "out", *options, split=tmp_path / "photos") == 0
+    rows = rows_of(tmp_path / "out")
+    assert [row["label"] for row in rows] == ["0", "1", "2"] and sum(int(row["clean_correct"]) for row in rows) == 1
+    assert {row["led_to"] for row in rows} <= {"'=dog (0)", "cat (1)", "owl (2)"}
+
+
+def test_a_plain_run_on_one_of_the_papers_models_shows_and_saves_its_figure(tmp_path, threshold, monkeypatch, capsys):
+    create = timm.create_model
+    monkeypatch.setattr(timm, "create_model", lambda name, **_: create("resnet10t"))
+    assert tokens(tmp_path, "--model", "resnet50", "--budget", 2) == 0
+    assert "| 4.65 " in capsys.readouterr().out and "| 4.65 " in (tmp_path / "summary.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -169,6 +177,5 @@ def test_refusals(tmp_path, capsys, options, message):
 
 
 def test_the_papers_step_and_the_interval():
-    assert Victim.parse("resnet101d").paper_step().tolist() == pytest.approx([0.0458, 0.0448, 0.045])
-    assert Victim.parse(VIT).paper_step().tolist() == pytest.approx([0.05] * 3)
+    assert [paper.step_for(Victim.parse(name)) for name in ("resnet101d", "wide_resnet101_2", VIT)] == [0.2, 0.1, 0.1]
     assert wilson(10, 100) == pytest.approx((5.52, 17.44), abs=0.01)

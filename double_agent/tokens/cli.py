@@ -1,18 +1,20 @@
 """`double-agent tokens`: checks the request, runs each model's study, and writes the results."""
 
 import argparse
+import random
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
-from double_agent.inputs.models import Network, Victim
-from double_agent.inputs.photos import Sample, read_samples
+from double_agent.files import write_csv, write_text
+from double_agent.inputs.models import RESNET_18, VIT_TINY, Network, Victim, shared_classes
+from double_agent.inputs.photos import UNLABELLED, Photos, Sample, read_photos
 from double_agent.solution import Clock, Crew, InputError, Status, Team, Work, pick_device, say, show, stop_on_signals
 from double_agent.tokens import figures, folder, paper, results
-from double_agent.tokens.attack import METHODS, Threat
-from double_agent.tokens.study import Finding, ModelStudy, Series
+from double_agent.tokens.attack import METHODS, Series, Threat
+from double_agent.tokens.study import Finding, ModelStudy
 
-DEFAULT_MODELS = ["resnet18.tv_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"]
+DEFAULT_MODELS = [RESNET_18, VIT_TINY]
 CPU_BATCH = 8
 GPU_BATCH = 32
 
@@ -25,7 +27,7 @@ def positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("split", type=Path, help="a contest split, or a folder of class folders named by WordNet id")
+    add("split", type=Path, help="a contest split, or a folder of class folders")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for attacks.csv and the figures")
     add("--model", action="append", metavar="NAME[=CHECKPOINT]", help="repeatable (default: the contest's two)")
     add("--budget", type=positive, nargs="+", action="extend", metavar="K", help="patches to change (default: 1)")
@@ -60,6 +62,21 @@ def plan_series(args: argparse.Namespace) -> list[Series]:
     ]
 
 
+def choose_photos(args: argparse.Namespace, classes: int) -> Photos:
+    """Those with labels, or a seeded sample of them."""
+    photos = read_photos(args.split, classes, args.out)
+    samples = [sample for sample in photos.samples if sample.label != UNLABELLED]
+    if not samples:
+        raise InputError(
+            f"the photos in {args.split} have no labels: it needs a labels.json, or class folders named by number or "
+            "by WordNet id, such as n01440764. `double-agent split` labels photos"
+        )
+    if loose := len(photos.samples) - len(samples):
+        say(f"left out {loose} photos that are in no class folder")
+    count = min(args.limit or len(samples), len(samples))
+    return photos._replace(samples=sorted(random.Random(args.seed).sample(samples, count)))
+
+
 def check(victim: Victim, all_series: Sequence[Series]) -> None:
     for series in all_series:
         try:
@@ -80,9 +97,9 @@ def planned_keys(victims: Sequence[Victim], all_series: Sequence[Series], sample
     return folder.keys_of(rows)
 
 
-def write_results(args: argparse.Namespace, findings: Sequence[Finding], work: Work) -> bool:
+def write_results(args: argparse.Namespace, findings: Sequence[Finding], work: Work, classes: Sequence[str]) -> bool:
     """Gives whether every attack had finished. Results that lack some of an earlier run's go to a folder apart."""
-    cells, unfinished = results.collect(findings, work, args.out, save_images=False)
+    cells, unfinished = results.collect(findings, work, classes, args.out, save_images=False)
     if not cells:
         raise InputError("no attack was finished, so there is nothing to write")
     out = args.out
@@ -91,22 +108,23 @@ def write_results(args: argparse.Namespace, findings: Sequence[Finding], work: W
         out.mkdir(exist_ok=True)
         say(f"warning: {args.out / folder.TABLE} is left as it was, since these results lack some of its rows")
     if args.save_images:
-        cells, _ = results.collect(findings, work, out, save_images=True)
-    results.write_csv(cells, out / folder.TABLE)
-    figures.draw(cells, findings, work, out)
+        cells, _ = results.collect(findings, work, classes, out, save_images=True)
+    write_csv(out / folder.TABLE, [row for cell in cells for row in cell.rows])
+    figures.draw(cells, findings, work, classes, out)
     summary = "Accuracies are over all photos, with 95% Wilson intervals.\n\n"
     summary += results.study_table(cells) if args.study else results.accuracy_table(cells)
     if args.fewest:
         summary += f"\n\n{results.fewest_table(cells)}"
-    show(f"{summary}\nwrote {out / folder.TABLE} and its figures")
+    write_text(out / folder.SUMMARY, f"{folder.TITLE}\n\n{summary}\n")
+    show(f"{summary}\nwrote {out / folder.TABLE}, {folder.SUMMARY} and the figures")
     return not unfinished
 
 
 def run(args: argparse.Namespace) -> int:
     all_series, device = plan_series(args), pick_device(args.device)
-    specs = dict.fromkeys(args.model or (paper.PRINTED if args.study else DEFAULT_MODELS))
+    specs = dict.fromkeys(args.model or (paper.MODELS if args.study else DEFAULT_MODELS))
     victims = [Victim.parse(spec) for spec in specs]
-    samples, faults = read_samples(args.split, args.limit, args.seed)
+    samples, faults, classes = choose_photos(args, shared_classes(victims))
     for victim in victims:
         check(victim, all_series)
     for fault in faults:
@@ -134,6 +152,6 @@ def run(args: argparse.Namespace) -> int:
         team.gather(None)
         if team.rank > 0:
             return int(clock.interrupted)
-        complete &= write_results(args, findings, work) and not clock.interrupted
+        complete &= write_results(args, findings, work, classes) and not clock.interrupted
         work.finish(done=complete)
     return 0 if complete else 1

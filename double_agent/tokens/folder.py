@@ -1,14 +1,15 @@
 """A study's folder: what it holds already, and whether a new study may take its place."""
 
-import csv
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from double_agent.files import check_marked
+from double_agent.files import check_marked, read_csv
 from double_agent.solution import InputError
 
 TABLE = "attacks.csv"
+SUMMARY = "summary.md"
+TITLE = "# Token attacks"
 COMPANIONS = ("budget.png", "patch_size.png", "examples.png")
 KEY_COLUMNS = ("model", "method", "patch", "budget", "linf", "unclipped", "index", "label", "source")
 Key = tuple[str, ...]
@@ -24,10 +25,7 @@ def keys_of(rows: Iterable[Mapping[str, Any]]) -> set[Key]:
 
 
 def saved_keys(out: Path) -> set[Key]:
-    if not (out / TABLE).exists():
-        return set()
-    with (out / TABLE).open(encoding="utf-8-sig", errors="replace", newline="") as file:
-        return keys_of(csv.DictReader(file))
+    return keys_of(read_csv(out / TABLE))
 
 
 def check_folder(out: Path, planned: set[Key]) -> None:
@@ -35,6 +33,7 @@ def check_folder(out: Path, planned: set[Key]) -> None:
     if not out.exists():
         return
     check_marked(out / TABLE, "a token study's table", "model,method,patch,budget,")
+    check_marked(out / SUMMARY, "a token study's summary", TITLE)
     if lost := saved_keys(out) - planned:
         raise InputError(f"{out / TABLE} has {len(lost)} results that this study would not have; choose another --out")
     for name in COMPANIONS:

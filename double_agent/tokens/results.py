@@ -1,7 +1,5 @@
 """A study's outcomes as attacks.csv, adversarial PNGs, and tables of robust accuracy."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Sequence
@@ -11,15 +9,16 @@ from typing import Any, NamedTuple
 
 import torchvision.transforms.functional as TF
 
-from double_agent.files import write_text
 from double_agent.inputs.models import Victim
 from double_agent.inputs.photos import Sample
 from double_agent.solution import Work, fingerprint, whole_file
 from double_agent.table import table
 from double_agent.tokens import paper
-from double_agent.tokens.study import Finding, Outcome, Series
+from double_agent.tokens.attack import Series
+from double_agent.tokens.study import Finding, Outcome
 
 Row = dict[str, Any]
+PUBLISHED = "The paper's figure"
 
 
 class Cell(NamedTuple):
@@ -39,8 +38,12 @@ class Cell(NamedTuple):
         return percent(self.standing, len(self.rows))
 
     @property
+    def correct(self) -> int:
+        return sum(row["clean_correct"] for row in self.rows)
+
+    @property
     def clean(self) -> str:
-        return percent(sum(row["clean_correct"] for row in self.rows), len(self.rows))
+        return percent(self.correct, len(self.rows))
 
     def total(self, column: str) -> float:
         return sum(row[column] for row in self.rows)
@@ -91,7 +94,9 @@ def setting_of(victim: Victim, series: Series, budget: int, sample: Sample) -> R
     }
 
 
-def collect(findings: Sequence[Finding], work: Work, out: Path, save_images: bool) -> tuple[list[Cell], int]:
+def collect(
+    findings: Sequence[Finding], work: Work, classes: Sequence[str], out: Path, save_images: bool
+) -> tuple[list[Cell], int]:
     """The cells, and the number of findings that are unfinished. Those are left out whole, so as to bias no figure."""
     cells: dict[object, Cell] = {}
     unfinished = 0
@@ -115,17 +120,10 @@ def collect(findings: Sequence[Finding], work: Work, out: Path, save_images: boo
                 "seconds": round(outcome["seconds"], 3),
                 "image": save_image(finding, f"budget{budget}", outcome, out) if save_images else "",
                 "source": source_of(sample),
+                "led_to": classes[outcome["led_to"]] if outcome["broken"] else "",
             }
             cells.setdefault((victim.spec, series, budget), Cell(victim, series, budget, [])).rows.append(row | fewest)
     return list(cells.values()), unfinished
-
-
-def write_csv(cells: Sequence[Cell], path: Path) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(cells[0].rows[0]))
-    writer.writeheader()
-    writer.writerows(row for cell in cells for row in cell.rows)
-    write_text(path, text.getvalue())
 
 
 def accuracy_table(cells: Sequence[Cell]) -> str:
@@ -145,7 +143,11 @@ def accuracy_table(cells: Sequence[Cell]) -> str:
         ]
         for cell in cells
     ]
-    return table(header, rows)
+    figures = [paper.printed_figure(cell.victim, cell.series.threat, cell.budget) for cell in cells]
+    if set(figures) == {"-"}:
+        return table(header, rows)
+    rows = [[*row, figure] for row, figure in zip(rows, figures, strict=True)]
+    return f"{table([*header, PUBLISHED], rows)}\n\nThe paper's figures are for other photos, and unclipped values."
 
 
 def fewest_table(cells: Sequence[Cell]) -> str:
@@ -163,9 +165,9 @@ def study_table(cells: Sequence[Cell]) -> str:
     found = {(c.victim.spec, c.series.method, c.series.threat, c.budget): c.accuracy for c in cells}
     rows = []
     for spec, cell in {cell.victim.spec: cell for cell in cells}.items():
-        printed = paper.PRINTED.get(cell.victim.architecture, "- " * (1 + len(paper.EXPERIMENTS))).split()
+        printed = paper.printed(cell.victim)
         rows.append([spec, "clean", printed[0], cell.clean, cell.clean])
         for experiment, figure in zip(paper.EXPERIMENTS, printed[1:], strict=True):
             ours = [found.get((spec, *experiment.series_key(m), experiment.budget), "-") for m in paper.COLUMNS]
             rows.append([spec, experiment.title, figure, *ours])
-    return table(["Model", "Experiment", "The paper's figure", "paper --unclipped", "race"], rows)
+    return table(["Model", "Experiment", PUBLISHED, "paper --unclipped", "race"], rows)

@@ -23,27 +23,11 @@ from double_agent.solution import (
     say,
     sha256,
 )
-from double_agent.tokens import attack
-from double_agent.tokens.attack import Threat, TokenResult, attack_batch
+from double_agent.tokens import attack, paper
+from double_agent.tokens.attack import Series, TokenResult, attack_batch
 
-Outcome = dict[str, Any]  # clean_correct, broken, changed (patches), passes, seconds, and the image if broken
-
-
-class Series(NamedTuple):
-    """One method and threat at rising budgets. A break carries up to the larger ones."""
-
-    method: str
-    threat: Threat
-    budgets: tuple[int, ...]
-    fewest: bool = False
-
-    @property
-    def title(self) -> str:
-        return self.method + " --unclipped" * self.threat.unclipped
-
-    @property
-    def stages(self) -> int:
-        return len(self.budgets) + self.fewest
+# It has clean_correct, broken, changed (patches), passes, seconds, and if broken the image and led_to.
+Outcome = dict[str, Any]
 
 
 class Finding(NamedTuple):
@@ -58,11 +42,11 @@ class ModelStudy:
         self.victim, self.samples, self.work, self.clock = victim, samples, work, clock
         network = Network(victim)
         self.network_on = cache(network.on)
-        self.facts = network.digest, victim.config, victim.paper_step().tolist(), code_fingerprint(vars(attack))
+        self.facts = network.digest, victim.config, paper.step_for(victim), code_fingerprint(vars(attack))
         self.hashes = {sample: sha256(sample.path) for sample in samples}
 
     def finding(self, series: Series, sample: Sample) -> Finding:
-        facts = self.facts, self.hashes[sample], sample.idx, sample.label
+        facts = self.facts, self.hashes[sample], sample.idx, sample.label, sample.in_split
         chain = [*series.budgets, "fewest"]
         names = [fingerprint(facts, series.method, series.threat, chain[: i + 1]) for i in range(series.stages)]
         return Finding(self.victim, series, sample, names)
@@ -70,11 +54,15 @@ class ModelStudy:
     def attack(
         self, engine: Engine, series: Series, crops: Tensor, labels: Tensor, tokens: list[int]
     ) -> Iterator[Outcome]:
-        started, budgets, step = time.monotonic(), labels.new_tensor(tokens), self.victim.paper_step()
+        started, budgets, step = time.monotonic(), labels.new_tensor(tokens), torch.tensor(paper.step_for(self.victim))
         network, threat = self.network_on(engine), series.threat
         quick = network.quick if engine.dtype == torch.bfloat16 else None
         result = attack_batch(network, crops, labels, budgets, threat, series.method, step, self.clock, quick)
         changed = threat.changed(crops, result.images).cpu()
+        with torch.no_grad():
+            broken = result.broken.nonzero()[:, 0]
+            classes = network(result.images[broken]).argmax(1).tolist() if len(broken) else []
+        led_to = iter(classes)
         result = TokenResult(*(column.cpu() for column in result))
         seconds_a_pass = (time.monotonic() - started) / int(result.passes.sum())
         for image, clean_correct, broken, passes, count in zip(*result, changed, strict=True):
@@ -86,6 +74,7 @@ class ModelStudy:
                 "passes": int(passes),
                 "seconds": seconds_a_pass * int(passes),
                 "image": kept.clone() if broken else None,
+                "led_to": next(led_to) if broken else None,
             }
 
     def fewest(
@@ -105,7 +94,7 @@ class ModelStudy:
                 best[i], held[i] = (new | spent, held[i]) if new["broken"] else (best[i] | spent, tokens)
 
     def run_batch(self, series: Series, engine: Engine, samples: Sequence[Sample]) -> None:
-        crops = torch.stack([self.victim.crop(sample.path) for sample in samples]).to(engine.device) / 255
+        crops = torch.stack([self.victim.crop(sample.image()) for sample in samples]).to(engine.device)
         labels = torch.tensor([sample.label for sample in samples], device=engine.device)
         carried: list[Outcome] = [{"broken": False} for _ in samples]
         held, every = [0] * len(samples), range(len(samples))

@@ -1,0 +1,63 @@
+"""Pictures that several commands draw."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.nn.functional as F
+import torchvision.transforms.functional as TF
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from double_agent.solution import whole_file
+
+THUMBNAIL = 280
+PEAK_QUANTILE = 0.999  # the values beyond it are shown as black or white
+
+
+class Example(NamedTuple):
+    title: str
+    original: Image.Image | Tensor
+    before: str  # what the model said of the original
+    adversarial: Image.Image | Tensor
+    after: str
+
+
+def thumbnail(image: Tensor) -> Tensor:
+    scale = min(1, THUMBNAIL / max(image.shape[1:]))
+    return F.interpolate(image[None], [max(1, round(side * scale)) for side in image.shape[1:]], mode="area")[0]
+
+
+def amplified(delta: Tensor) -> tuple[Tensor, float]:
+    """A thumbnail of a perturbation about mid-grey, and the gain that shows it. Zeros have no gain."""
+    small = thumbnail(delta.clamp(-1, 1))
+    peak = float(small.abs().quantile(PEAK_QUANTILE)) or float(small.abs().max())
+    gain = 0.5 / peak if peak > 1e-12 else 0
+    return 0.5 + gain * small, gain
+
+
+def example_sheet(examples: Sequence[Example]) -> Figure:
+    """A row for each: the original, the adversarial image, and their difference."""
+    figure = Figure(figsize=(8, 2.8 * len(examples) or 1), layout="constrained")
+    if not examples:
+        figure.suptitle("No photo was both changed and broken.")
+        return figure
+    for row, example in zip(figure.subfigures(len(examples), squeeze=False)[:, 0], examples, strict=True):
+        images = example.original, example.adversarial
+        original, adversarial = (image if isinstance(image, Tensor) else TF.to_tensor(image) for image in images)
+        change, gain = amplified(adversarial - original)
+        pictures = thumbnail(original), thumbnail(adversarial), change
+        titles = f"before: {example.before}", f"after: {example.after}", f"the change, times {gain:.3g}"
+        row.suptitle(example.title.encode(errors="replace").decode(), parse_math=False, fontsize=10)
+        for axes, picture, title in zip(row.subplots(1, 3), pictures, titles, strict=True):
+            axes.imshow(picture.clamp(0, 1).permute(1, 2, 0).numpy())
+            axes.set_title(title, parse_math=False, fontsize=8)
+            axes.set_axis_off()
+    return figure
+
+
+def save_figure(figure: Figure, path: Path, mark: str) -> None:
+    """`mark` goes into the file, so that a later run knows it for ours."""
+    with whole_file(path) as draft:
+        figure.savefig(draft, format="png", dpi=120, metadata={"Software": mark})
