@@ -2,46 +2,40 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from double_agent.inputs.attention import with_attention
 from double_agent.inputs.borrow import borrowed
 from double_agent.inputs.classifier import Classifier
-from double_agent.inputs.tensors import checked_images, checked_labels
+from double_agent.inputs.tensors import checked_images, checked_labels, to_levels
+from double_agent.pair.levels import level_round
+from double_agent.pair.rounds import GPU_SPARE, LEVEL_ROUNDS, ROUNDS, SPARE, pair_round
 from double_agent.solution import (
     EFFORTS,
     Agent,
     Answer,
     Clock,
-    Heat,
     Judge,
     Model,
     OutOfTime,
-    Output,
     Plan,
     Problem,
     Progress,
     Status,
     pose,
     schedule,
-    search_round,
     stack_deltas,
 )
 
 SLOPE = 10  # logits are scaled until a unit of norm moves them this far, so that their own scale does not matter
-SPARE = 0.001  # in those logits. Less than the contest's, as there is no other machine's arithmetic to allow for
-GPU_SPARE = 0.02  # TF32 scatters with the batch's size
-WIDE = Plan("wide", slack=0.001, rivals=32, racers=4)
-ROUNDS = (
-    Plan("fast", slack=0.01, rivals=8, racers=1, heats=(Heat(4, 0.6),)),
-    Plan("normal", slack=0.002, rivals=10, racers=4, heats=(Heat(3, 0.5), Heat(14, 0.6)), worth=10),
-    *(WIDE._replace(name=f"wide {n}", heats=(Heat(3, 0.5), Heat(28, 0.6 / n)), worth=1 / n) for n in (1, 2, 3, 4)),
-)
+Round = Callable[[Problem, Plan, Sequence[Answer]], list[Answer]]
 
 
 class Pixels(NamedTuple):
@@ -77,7 +71,8 @@ def disagree(
     images: Any,
     labels: Any,
     *,
-    effort: str = "best",
+    effort: str | None = None,
+    levels: int | None = None,
     time_limit: float = math.inf,
     batch_size: int = 16,
     progress: bool = False,
@@ -85,8 +80,13 @@ def disagree(
     """The smallest perturbations, within [0, 1], that make `fool` wrong and leave or make `keep` right.
 
     Both models map a batch in [0, 1] to logits, on the images' device. With `keep=None` this is a plain
-    minimum-norm attack. `effort` is "fast", "normal" or "best"; `time_limit` is in seconds.
+    minimum-norm attack. With `levels=256`, images + perturbations are 8-bit images. `effort` is "fast", "normal"
+    or "best"; the default is "best", or "normal" with `levels`. `time_limit` is in seconds.
     """
+    if levels is not None and not (isinstance(levels, Integral) and levels > 1):
+        raise ValueError("levels must be a whole number from 2, such as 256")
+    if effort is None:
+        effort = "normal" if levels else "best"
     if effort not in list(EFFORTS):
         raise ValueError("effort must be fast, normal or best")
     if not (isinstance(time_limit, Real) and time_limit > 0 and isinstance(batch_size, Integral) and batch_size > 0):
@@ -100,8 +100,13 @@ def disagree(
             model.check_labels(labels)
         agents = [as_agent(model, SPARE if images.is_cpu else GPU_SPARE) for model in models]
         nobody = agents[0]._replace(judges=())  # with no judge to object, it is never guarded
-        problem = pose(agents[0], nobody if keep is None else agents[1], Pixels(images), labels, clock)
-        best, unfinished = improve(problem, effort, batch_size, Status(quiet=not progress))
+        origins = to_levels(images, levels) if levels else images
+        problem = pose(agents[0], nobody if keep is None else agents[1], Pixels(origins), labels, clock)
+        run_round: Round = partial(level_round, levels=levels, as_saved=problem.view) if levels else pair_round
+        plans = (LEVEL_ROUNDS if levels else ROUNDS)[: EFFORTS[effort]]
+        best, unfinished = improve(problem, plans, run_round, batch_size, Status(quiet=not progress))
+        if levels:
+            best = (to_levels(origins + best.view_as(images), levels) - images).flatten(1)
         with torch.no_grad():
             parts = zip((images + best.view_as(images)).split(batch_size), labels.split(batch_size), strict=True)
             success = torch.cat([holds(models, *part) for part in parts])
@@ -121,22 +126,22 @@ def as_agent(model: Classifier, spare: float) -> Agent:
     def scaled(inputs: Tensor) -> Tensor:
         return model(inputs) * (SLOPE / model.slope)
 
-    def run(inputs: Tensor) -> Output:
-        return Output(scaled(inputs), features=inputs)
-
+    run = partial(with_attention, scaled)
     return Agent(run, run, [Judge(scaled, spare)])
 
 
-def improve(problem: Problem, effort: str, batch_size: int, status: Status) -> tuple[Tensor, list[bool]]:
+def improve(
+    problem: Problem, plans: Sequence[Plan], run_round: Round, batch_size: int, status: Status
+) -> tuple[Tensor, list[bool]]:
     """The best perturbations, and for each whether the clock stopped its search."""
     answers = [Answer()] * len(problem.ids)
-    progress = dict.fromkeys(range(len(answers)), Progress(ROUNDS[: EFFORTS[effort]]))
+    progress = dict.fromkeys(range(len(answers)), Progress(plans))
     with suppress(OutOfTime):
         for wave in schedule(progress, batch_size, problem.clock):
             for plan, due in wave.items():
                 for start in range(0, len(due), batch_size):
                     rows = due[start : start + batch_size]
-                    found = search_round(problem[problem.ids[rows]], plan, [answers[row] for row in rows])
+                    found = run_round(problem[problem.ids[rows]], plan, [answers[row] for row in rows])
                     for row, answer in zip(rows, found, strict=True):
                         answers[row] = answer
                     problem.clock.spend(0)  # a round that the clock cut short does not count as done

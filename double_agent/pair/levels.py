@@ -1,0 +1,113 @@
+"""Answers in whole grey levels. Rounding a float answer would wipe it out: most of its values are far below a level."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from double_agent.pair.rounds import pair_round
+from double_agent.solution import (
+    ANY,
+    NEAR,
+    TINY,
+    Answer,
+    OutOfTime,
+    Plan,
+    Problem,
+    View,
+    ask,
+    indices,
+    linearise,
+    project,
+    stack_deltas,
+)
+
+FIRST_STEPS = 8  # in the fast round
+STEPS = 28  # in every other
+OVERTIME = 24  # further steps for a row that has not succeeded yet
+NEWEST_WEIGHT = 0.3  # in the running mean of the gradient, which is rough at the scale of a level
+OVERSHOOT = 0.5  # of a miss
+BOLDER = 1.3  # for each step of overtime
+BISECTIONS = 14
+WIDEST_SCALE = 2048  # over the least that moves a value at all
+
+
+def snap(problem: Problem, delta: Tensor, level: float) -> Tensor:
+    """The least whole-level point that goes as far along delta: delta, scaled until its rounding does."""
+
+    def rounded(scale: Tensor) -> Tensor:
+        return (scale * delta).round_().mul_(level).clamp_(problem.low, problem.high)
+
+    needed = delta.square().sum(1, keepdim=True)
+    low = 0.5 / (delta.abs().amax(1, keepdim=True) + TINY)
+    high = WIDEST_SCALE * low
+    for _ in range(BISECTIONS):
+        middle = (low * high).sqrt()
+        enough = rounded(middle).mul_(delta).sum(1, keepdim=True) >= needed
+        low = torch.where(enough, low, middle)
+        high = torch.where(enough, middle, high)
+    return rounded(high)
+
+
+def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) -> list[Answer]:
+    """Each step takes the least whole-level point behind the linearised boundary. The smallest success is kept."""
+    best = torch.zeros_like(delta)
+    norms = delta.new_full(problem.labels.shape, math.inf)
+    guarded = problem.guarded.clone()
+    rivals = torch.full_like(problem.labels, ANY)
+    mean = torch.zeros_like(delta)
+    rows = torch.arange(len(delta), device=delta.device)
+    spare = problem.fool.judges[-1].doubt
+    with suppress(OutOfTime):
+        for step in range(steps + OVERTIME):
+            part = replace(problem, guarded=guarded)[rows]
+            delta = snap(part, delta, level)
+            planes, rivals[rows] = linearise(part, delta, rivals[rows])
+
+            hopeful = indices((planes.margins[:, 0] >= spare) & (delta.norm(dim=1) < norms[rows]))
+            kept = kept_margins(part[hopeful], delta[hopeful])
+            guarded[rows[hopeful]] |= kept < NEAR
+            better = hopeful[kept >= 0]
+            best[rows[better]] = delta[better]
+            norms[rows[better]] = delta[better].norm(dim=1)
+
+            mean[rows] = mean[rows].lerp(planes.normals[:, 0], max(NEWEST_WEIGHT, 1 / (1 + step)))
+            planes.normals[:, 0] = mean[rows]
+            miss = (2 * spare - planes.margins).relu()
+            overshoot = OVERSHOOT * BOLDER ** max(0, step - steps)
+            planes = planes._replace(margins=planes.margins - overshoot * miss)
+            delta = project(part, torch.zeros_like(delta), planes, 2 * spare)
+            if step + 1 >= steps:
+                again = indices(norms[rows].isinf())
+                rows = rows[again]
+                delta = delta[again]
+            if not len(rows):
+                break
+    return list(map(Answer, best.cpu(), norms.tolist(), guarded.tolist()))
+
+
+@torch.no_grad()
+def kept_margins(problem: Problem, delta: Tensor) -> Tensor:
+    everyone = torch.arange(len(delta), device=delta.device)
+    asked = len(delta) and problem.keep.judges
+    inputs = problem.view.true_view(delta, problem.ids) if asked else delta
+    return ask(problem, problem.keep.judges, +1, inputs, everyone)
+
+
+def level_round(problem: Problem, plan: Plan, answers: Sequence[Answer], levels: int, as_saved: View) -> list[Answer]:
+    """A round in floats, and then a walk on whole levels, as the view `as_saved` shows them."""
+    floats = pair_round(problem, plan, answers) if plan.heats or plan.ddn_steps else list(answers)
+    results = [old._replace(raced=new.raced) for old, new in zip(answers, floats, strict=True)]
+    rows = [row for row, answer in enumerate(floats) if answer.delta is not None]
+    if rows:
+        guarded = problem.guarded.new_tensor([answer.guarded for answer in floats])
+        part = replace(problem, view=as_saved, guarded=guarded)[problem.ids.new_tensor(rows)]
+        delta = stack_deltas([floats[row] for row in rows], like=part.low)
+        found = walk_on_levels(part, delta, 1 / (levels - 1), FIRST_STEPS if plan.name == "fast" else STEPS)
+        for row, new in zip(rows, found, strict=True):
+            best = min(results[row], new, key=lambda answer: answer.norm)
+            results[row] = Answer(best.delta, best.norm, new.guarded, results[row].raced)
+    return results

@@ -1,0 +1,40 @@
+"""`disagree` in whole grey levels."""
+
+import pytest
+import torch
+from helpers import linear
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from double_agent import disagree
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 10**6), st.sampled_from([2, 16, 256]), st.booleans())
+def test_an_answer_is_whole_levels_and_holds_as_such(seed, levels, keeping):
+    torch.manual_seed(seed)
+    fool, keep = (linear(torch.randn(3, 192), torch.zeros(3)) for _ in range(2))
+    images = torch.rand(3, 3, 8, 8)  # not on the levels themselves
+    labels = fool(images).argmax(1)
+    result = disagree(fool, keep if keeping else None, images, labels, levels=levels)
+    steps = (images + result.perturbations) * (levels - 1)
+    assert result.success.all() and (steps - steps.round()).abs().max() < 1e-4
+    saved = steps.round() / (levels - 1)
+    assert saved.min() >= 0 and saved.max() <= 1 and (fool(saved).argmax(1) != labels).all()
+    assert not keeping or (keep(saved).argmax(1) == labels).all()
+
+
+def test_a_change_far_below_a_level_becomes_a_few_whole_ones():
+    """In floats every value moves by 0.03 levels. In whole levels the 11 steepest move by one."""
+    slopes = torch.linspace(1, 2, 300)
+    image = torch.full((1, 3, 10, 10), 128 / 255)
+    lead = float(slopes[-10:].sum() + 0.2) / 255
+    model = linear(torch.stack([0 * slopes, slopes]), [lead + float(slopes @ image.flatten()), 0.0])
+    result = disagree(model, None, image, [0], levels=256)
+    assert (result.perturbations.flatten() * 255).round().tolist() == [0] * 289 + [1] * 11
+
+
+@pytest.mark.parametrize("levels", [1, 2.5, "256"])
+def test_bad_levels(levels):
+    with pytest.raises(ValueError, match="levels"):
+        disagree(linear(torch.eye(2), [0.0, 0.0]), None, torch.rand(1, 2), [0], levels=levels)
