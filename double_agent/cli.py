@@ -4,6 +4,7 @@ A command's module has `add_arguments(parser)`, and `run(args)`, which gives the
 """
 
 import argparse
+import time
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -11,23 +12,26 @@ from double_agent import __version__
 
 COMMANDS = {
     "solve": ("solution", "turn a split into a submission"),
-    "evaluate": ("contest.evaluate", "score a submission as the official grader would"),
+    "evaluate": ("contest.evaluate", "score a submission as the official grader would, or rank several"),
     "download": ("contest.download", "fetch the two models, or an official split"),
     "split": ("contest.split", "make a split from a folder of photos"),
     "bench": ("contest.bench", "run methods side by side"),
+    "fool": ("pair.fool.cli", "turn photos into PNG files that fool one model and not another"),
     "tokens": ("tokens.cli", "find how few patches break a timm model"),
-    "report": ("contest.report.page", "show a submission on one HTML page"),
+    "report": ("contest.report.page", "show submissions on one HTML page"),
     "notebook": ("contest.notebook", "write the solver as a notebook to hand in"),
 }
 
 
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
+    started = time.monotonic()  # the slow imports count against a time limit
     from double_agent.solution import exit_code
 
     module_name, purpose = COMMANDS[name]
     module = import_module(f"double_agent.{module_name}")
     parser = argparse.ArgumentParser(prog, description=f"{purpose[0].upper()}{purpose[1:]}.")
     module.add_arguments(parser)
+    parser.set_defaults(started=started)
     args = parser.parse_intermixed_args(argv)
     return exit_code(lambda: module.run(args))
 

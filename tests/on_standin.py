@@ -91,6 +91,7 @@ def test_the_other_commands(tmp_path, out, solved, capsys):
         ["solve", one, out, "--method", "ddn", "--steps", 2, "--time-limit", "inf"],
         ["evaluate", SAMPLE, solved.path, "--tf32"],
         ["report", SAMPLE, solved.path, "--out", tmp_path / "report.html"],
+        ["fool", one, "--out", tmp_path / "fool", "--effort", "fast"],
         ["split", SAMPLE / "images", tmp_path / "split"],
         ["tokens", one, "--out", tmp_path / "tokens", "--budget", 40, "--method", "race", "paper", "--save-images"],
     ]
@@ -116,7 +117,8 @@ def test_the_library():
     fool, keep = (linear(torch.randn(4, 192), torch.zeros(4)).to(standin.DEVICE) for _ in range(2))
     images = torch.rand(3, 3, 8, 8).to(standin.DEVICE)
     labels = fool(images).argmax(1).tolist()
-    result = disagree(fool, keep, images, labels, effort="normal")
+    result = disagree(fool, keep, images, labels)
     assert result.success.all() and result.perturbations.device == standin.DEVICE
+    assert disagree(fool, keep, images, labels, levels=256).success.all()
     for method in ("race", "paper"):
         assert token_attack(fool, images, labels, patch=4, budget=2, method=method).broken.all()

@@ -1,0 +1,1 @@
+"""The `fool` command: PNG files that fool one timm model and leave another right."""
