@@ -2,21 +2,24 @@
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
+from itertools import permutations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from double_agent.contest.submission import Submission
+from double_agent.inputs.classes import class_name
 from double_agent.solution import (
     KINDS,
     InputError,
     Photo,
     contest_score,
     imitate_tf32,
+    lead,
     load_models,
     member_name,
     open_image,
@@ -28,9 +31,18 @@ from double_agent.solution import (
 )
 
 PLAIN = "fp32"
+MODEL_NAMES = ("ResNet-18", "ViT-Tiny")
 CONVOLUTIONS = 20  # in ResNet-18. ViT-Tiny has one
 IMITATIONS = {f"tf32_{mode}": [mode] * CONVOLUTIONS for mode in ("rounded", "truncated")}
 Target = Mapping[str, Any]  # the official API's {"idx", "image_path", "label"}
+
+
+class Opinion(NamedTuple):
+    """What one model makes of one image."""
+
+    label: int  # the predicted class
+    confidence: float
+    lead: float  # of the true class, in logits
 
 
 @dataclass(frozen=True)
@@ -39,9 +51,12 @@ class Verdict:
 
     success: bool
     norm: float
-    resnet: int  # the predicted classes
-    vit: int
+    opinions: tuple[Opinion, ...]  # ResNet-18's and ViT-Tiny's
     reason: str | None  # why it is missing, invalid or failed
+
+    def as_json(self) -> dict[str, Any]:
+        resnet, vit = (opinion.label for opinion in self.opinions)
+        return {"success": self.success, "norm": self.norm, "resnet": resnet, "vit": vit, "reason": self.reason}
 
 
 @dataclass(frozen=True)
@@ -74,7 +89,7 @@ class Scorecard:
 
     def as_json(self) -> dict[str, Any]:
         rows = [
-            {"index": row.photo.idx, "label": row.photo.label} | {k: asdict(v) for k, v in row.verdicts.items()}
+            {"index": row.photo.idx, "label": row.photo.label} | {k: v.as_json() for k, v in row.verdicts.items()}
             for row in self.rows
         ]
         return {"score": self.score, "successes": self.successes, "mean_norm": self.mean_norm, "photos": rows}
@@ -107,19 +122,33 @@ class Grader:
             self.models[name] = [imitate_tf32(model, modes) for model in pair]
 
     @torch.no_grad()
-    def predict(self, image: Tensor) -> dict[str, list[int]]:
-        """By arithmetic, ResNet-18's class and ViT-Tiny's."""
+    def opinions(self, image: Tensor, label: int = 0) -> dict[str, tuple[Opinion, ...]]:
+        """By arithmetic, ResNet-18's and ViT-Tiny's."""
         inputs = preprocess([image.to(self.device).clamp(0, 1)])
-        return {name: [int(model(inputs).argmax()) for model in pair] for name, pair in self.models.items()}
+        return {
+            name: tuple(opinion(model(inputs).cpu(), label) for model in pair) for name, pair in self.models.items()
+        }
+
+    def predict(self, image: Tensor) -> dict[str, list[int]]:
+        """By arithmetic, the two classes."""
+        return {name: [opinion.label for opinion in pair] for name, pair in self.opinions(image).items()}
 
     def mark(self, photo: Photo, tensors: Iterable[tuple[Tensor, str | None]]) -> dict[str, Marked]:
-        image, marks = read_pixels(photo.path) / 255, {name: Marked(photo, {}) for name in self.models}
+        image = read_pixels(photo.path) / 255
+        seen = {}
         for kind, (delta, fault) in zip(KINDS, tensors, strict=True):
             norm = min(float(delta.detach().norm(2)), torch.finfo(torch.float32).max)  # JSON has no infinity
-            for name, (resnet, vit) in self.predict(image + delta.cpu()).items():
-                failures = explain(kind, photo.label, resnet, vit)
-                reasons = [f"{fault}; counts as zeros"] * bool(fault) + [f"failed: {failures}"] * bool(failures)
-                marks[name].verdicts[kind] = Verdict(not failures, norm, resnet, vit, "; ".join(reasons) or None)
+            seen[kind] = norm, fault, self.opinions(image + delta.cpu(), photo.label)
+        marks = {name: Marked(photo, {}) for name in self.models}
+        for name, mark in marks.items():
+            as_other = (explain(other, photo.label, seen[kind][2][name]) for kind, other in permutations(KINDS))
+            swapped = not any(as_other)
+            for kind, (norm, fault, opinions) in seen.items():
+                failure = explain(kind, photo.label, opinions[name])
+                reasons = [f"{fault}; counts as zeros"] if fault else []
+                if failure:
+                    reasons.append(f"failed: A and B are swapped: {failure}" if swapped else f"failed: {failure}")
+                mark.verdicts[kind] = Verdict(not failure, norm, opinions[name], "; ".join(reasons) or None)
         return marks
 
     def score(self, photos: Sequence[Photo], path: str | Path) -> dict[str, Scorecard]:
@@ -132,12 +161,21 @@ class Grader:
         return {name: Scorecard([mark[name] for mark in marks]) for name in self.models}
 
 
-def explain(kind: str, label: int, resnet: int, vit: int) -> str:
-    """What keeps these predictions from being a success; empty if nothing does."""
-    predictions = [("ResNet-18", resnet), ("ViT-Tiny", vit)]
-    (kept, kept_class), (fooled, fooled_class) = predictions if kind == "a" else predictions[::-1]
-    wrong = [f"{kept} is wrong (class {kept_class}, not {label})"] * (kept_class != label)
-    return " and ".join(wrong + [f"{fooled} is still right"] * (fooled_class == label))
+def opinion(logits: Tensor, label: int) -> Opinion:
+    return Opinion(int(logits.argmax()), float(logits.softmax(1).max()), float(lead(logits, torch.tensor([label]))))
+
+
+def explain(kind: str, label: int, opinions: Sequence[Opinion]) -> str:
+    """What keeps these opinions from being a success; empty if nothing does."""
+    named = list(zip(MODEL_NAMES, opinions, strict=True))
+    (kept_name, kept), (fooled_name, fooled) = named if kind == "a" else named[::-1]
+    failures = []
+    if kept.label != label:
+        said = f"{class_name(kept.label)}, not {class_name(label)}"
+        failures.append(f"{kept_name} is wrong by {-kept.lead:.3g} logits: it says {said}")
+    if fooled.label == label:
+        failures.append(f"{fooled_name} is still right by {fooled.lead:.3g} logits: it says {class_name(label)}")
+    return ", and ".join(failures)
 
 
 def member_names(photo: Photo) -> list[str]:

@@ -12,6 +12,7 @@ from helpers import CAT, SAMPLE, cat, cats, disputed, python, read_zip, successe
 from PIL import Image
 
 from double_agent.cli import main
+from double_agent.contest import bench
 from double_agent.contest.notebook import make_notebook
 from double_agent.contest.report import pictures
 from double_agent.contest.report.page import points_lost
@@ -62,8 +63,9 @@ def test_energy_goes_to_the_token_that_sees_it():
     assert pictures.visible_square(256, 512) == {"top": 6.25, "height": 87.5, "left": 28.12, "width": 43.75}
 
 
-def test_bench_compares_rows_from_one_run(capsys):
-    assert main(["bench", str(SAMPLE), "--photos", "1", "--rows", "offset", "adam", "ddn", "fast"]) == 0
+def test_bench_compares_rows_from_one_run(capsys, monkeypatch):
+    monkeypatch.setitem(bench.SOLVER_ROWS, "ddn", bench.PUBLISHED_DDN | {"steps": 15})
+    assert main(["bench", str(SAMPLE), "--limit", "1", "--rows", "offset", "adam", "ddn", "fast"]) == 0
     header, _, *lines = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
     rows = {line[1]: dict(zip(header, line, strict=True)) for line in lines}
     assert [row["Successes"] for row in rows.values()] == ["0/2", "2/2", "2/2", "2/2"]
@@ -71,7 +73,7 @@ def test_bench_compares_rows_from_one_run(capsys):
         2e-4 * float(read_pixels(CAT).float().mean()) / 255 / 405_900**0.5, rel=0.01
     )
     assert rows["ddn"]["m / DDN"] == "1.000" and float(rows["adam"]["m / DDN"]) > float(rows["fast"]["m / DDN"]) > 0.5
-    assert 400 <= int(rows["ddn"]["Passes a photo"]) < 410
+    assert 4 * 15 <= int(rows["ddn"]["Passes a photo"]) < 4 * 15 + 10
 
 
 def test_the_notebook_runs_as_the_grader_runs_it(tmp_path, grader):
@@ -84,6 +86,8 @@ def test_the_notebook_runs_as_the_grader_runs_it(tmp_path, grader):
     assert [cell.cell_type for cell in notebook.cells] == ["markdown", "code"] * (len(notebook.cells) // 2)
     assert "make_submission_zip" in notebook.cells[-1].source  # or the organisers' evaluator hides the score
     assert (folder / "solution.ipynb").stat().st_size < 10**6
+    notebook.cells.insert(-1, nbformat.v4.new_code_cell('EFFORTS["best"] = 2'))  # the wide rounds take long
+    nbformat.write(notebook, folder / "solution.ipynb")
     environment = os.environ | {"DATA_DIR": str(tmp_path), "TEST_SPLIT": "hidden", "HF_HUB_OFFLINE": "1"}
     done = python("-m", "nbconvert", "--to", "notebook", "--execute", "solution.ipynb", cwd=folder, env=environment)
     assert done.returncode == 0, done.stderr

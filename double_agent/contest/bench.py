@@ -54,7 +54,7 @@ def run_row(name: str, split: Path, out: Path, options: dict[str, Any]) -> tuple
         passes: float = run_baseline(name, split, out, options["models"], options["device"])
     else:
         with contextlib.redirect_stdout(io.StringIO()):
-            passes = solve(split, out, **options | SOLVER_ROWS[name], quiet=True).passes
+            passes = solve(split, out, **options, quiet=True).passes
     return passes, peak_memory(), torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
 
 
@@ -75,7 +75,8 @@ def bench(photos: Sequence[Photo], names: Sequence[str], options: dict[str, Any]
             say(f"running {name}")
             started = time.monotonic()
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                passes, *memory = process.submit(run_row, name, folder, folder / f"{name}.zip", options).result()
+                row_options = options | SOLVER_ROWS.get(name, {})
+                passes, *memory = process.submit(run_row, name, folder, folder / f"{name}.zip", row_options).result()
             runs[name] = passes, time.monotonic() - started, *memory
         grader = Grader(options["models"], options["device"], **IMITATIONS)
         return {name: Result(grader.score(photos, folder / f"{name}.zip"), *run) for name, run in runs.items()}
@@ -115,16 +116,16 @@ def format_results(results: dict[str, Result]) -> str:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("split", type=Path, help="a folder with images/ and labels.json")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="default: all")
-    parser.add_argument("--photos", type=int, metavar="N", help="only the first N photos (default: all)")
+    parser.add_argument("--limit", "--photos", type=int, metavar="N", help="only the first N photos (default: all)")
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="for our efforts (default: the solver's)")
     add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.photos is not None and args.photos < 1:
-        raise InputError("--photos must be 1 or more")
+    if args.limit is not None and args.limit < 1:
+        raise InputError("--limit must be 1 or more")
     options = {"models": args.models, "device": args.device, "time_limit": args.time_limit}
     Settings(**options)  # refuses a bad limit before the first row runs
-    photos = read_whole_split(args.split)[: args.photos]
+    photos = read_whole_split(args.split)[: args.limit]
     print(format_results(bench(photos, list(dict.fromkeys(args.rows)), options)))
     return 0

@@ -16,7 +16,6 @@ from double_agent.solution import axis_matrix, contest_score
 
 NAMES = {"a": "Type A: fools ViT-Tiny", "b": "Type B: fools ResNet-18"}
 COLOURS = {"a": "#c2410c", "b": "#1d4ed8"}
-THUMBNAIL = 280
 
 
 def data_uri(kind: str, data: io.BytesIO) -> str:
@@ -27,19 +26,6 @@ def encode(image: Tensor, kind: str = "jpeg") -> str:
     data = io.BytesIO()
     TF.to_pil_image((image.clamp(0, 1) * 255).round().byte()).save(data, kind, quality=70)
     return data_uri(kind, data)
-
-
-def thumbnail(image: Tensor) -> Tensor:
-    scale = min(1, THUMBNAIL / max(image.shape[1:]))
-    return TF.resize(image, [max(1, round(side * scale)) for side in image.shape[1:]], antialias=True)
-
-
-def amplified(delta: Tensor) -> tuple[str, float]:
-    """The perturbation about mid-grey, and the gain that shows it. Zeros have no gain."""
-    small = thumbnail(delta.clamp(-1, 1))
-    peak = float(small.abs().quantile(0.999)) or float(small.abs().max())
-    gain = 0.5 / peak if peak > 1e-12 else 0
-    return encode(0.5 + gain * small), gain
 
 
 def visible_square(height: int, width: int) -> dict[str, float]:
@@ -74,7 +60,7 @@ def chart(x_label: str, y_label: str) -> Axes:
 def finish(axes: Axes) -> str:
     data = io.BytesIO()
     if axes.get_legend_handles_labels()[0]:
-        axes.legend(frameon=False, fontsize=9, loc="lower left", bbox_to_anchor=(0, 1))
+        axes.legend(frameon=False, fontsize=9, ncols=1 + (len(axes.lines) > 4), loc="lower left", bbox_to_anchor=(0, 1))
     axes.figure.savefig(data, format="png", dpi=150)  # type: ignore[union-attr]
     return data_uri("png", data)
 
@@ -83,11 +69,13 @@ def penalty_factor(mean_norm: float) -> float:
     return contest_score(2, 1, mean_norm) / 100
 
 
-def penalty_chart(mean_norm: float) -> str:
-    axes, norms = chart("m, the mean norm per value", "PF"), [0, *torch.logspace(-7, -3, 200).tolist()]
+def penalty_chart(mean_norms: Mapping[str, float]) -> str:
+    """With a point for each submission."""
+    axes, norms = chart("m, the mean norm", "PF"), [0, *torch.logspace(-7, -3, 200).tolist()]
     axes.plot(norms, [penalty_factor(norm) for norm in norms], color="#555")
-    factor = penalty_factor(mean_norm)
-    axes.plot(mean_norm, factor, "o", color="#15803d", clip_on=False, label=f"this submission: {factor:.4f}")
+    for name, mean_norm in mean_norms.items():
+        factor = penalty_factor(mean_norm)
+        axes.plot(mean_norm, factor, "o", clip_on=False, label=f"{name}: {factor:.4f}")
     axes.set_xscale("symlog", linthresh=1e-7, linscale=0.3)
     axes.set_xlim(left=0)
     return finish(axes)
