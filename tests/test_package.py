@@ -65,10 +65,10 @@ def test_requirements_agree_with_the_package():
     assert requirements <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(5))
 def test_the_docs_examples(number, tmp_path, monkeypatch):
     """Each example ends in its own assertion."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").symlink_to(ROOT / "data")
-    assert len(EXAMPLES) == 4 and "\nassert " in EXAMPLES[number]
+    assert len(EXAMPLES) == 5 and "\nassert " in EXAMPLES[number]
     exec(EXAMPLES[number], {})

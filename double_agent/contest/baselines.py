@@ -1,6 +1,5 @@
 """The two published baselines, for the benchmark."""
 
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from double_agent.scoring import member_names, read_whole_split
-from double_agent.solution import CPU, Model, add_member, load_models, pick_device, preprocess, read_pixels
+from double_agent.contest.student import Contest
+from double_agent.solution import Model, preprocess
 
 ADAM_RATE, ADAM_STEPS = 1e-3, 100  # our choice: the published description gives neither
 
@@ -45,12 +44,13 @@ BASELINES = {"offset": offset, "adam": adam}
 
 def run_baseline(name: str, split: Path, out: Path, models: str | None, device: str | None) -> int:
     """Write the baseline's submission, and give its number of passes."""
-    where, total = pick_device(device), 0
-    pair = load_models(models, where)
-    with zipfile.ZipFile(out, "w") as archive:
-        for photo in read_whole_split(split):
-            deltas, passes = BASELINES[name](pair, read_pixels(photo.path).to(where) / 255, photo.label)
-            total += passes
-            for member, delta in zip(member_names(photo), deltas, strict=True):
-                add_member(archive, member, delta.to(CPU))
-    return total
+    contest = Contest(split, models, device)
+    passes = []
+
+    def attack(image: Tensor, label: int) -> list[Tensor]:
+        deltas, count = BASELINES[name](contest.models, image, label)
+        passes.append(count)
+        return deltas
+
+    contest.write_zip(out, attack)
+    return sum(passes)
