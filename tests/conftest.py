@@ -10,6 +10,7 @@ from double_agent import solution
 from double_agent.contest.download import download_models
 from double_agent.scoring import IMITATIONS, Grader, mixes
 
+os.environ["OMP_WAIT_POLICY"] = "passive"  # for the workers, which share the cores: an idle thread must not spin
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 

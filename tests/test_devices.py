@@ -25,7 +25,7 @@ def run(job, items):
 
 
 def test_on_the_stand_in_gpu():
-    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/on_standin.py", cwd=ROOT)
+    done = python("-m", "pytest", "-q", "-n", 0, "-p", "no:cacheprovider", "tests/on_standin.py", cwd=ROOT)
     assert done.returncode == 0, done.stdout
 
 
