@@ -123,5 +123,17 @@ library = torch.library.Library("aten", "IMPL")
 for factory in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.linspace.default):
     library.impl(factory, partial(run, factory), "PrivateUse1")
 library.impl("_copy_from", lambda source, to, _=False: run(aten.copy_.default, to, source), "PrivateUse1")
+
+
+def in_bfloat16(op, *args, **kwargs):
+    def cast(x):
+        return x.bfloat16() if isinstance(x, torch.Tensor) else x
+
+    with torch.autocast("standin", enabled=False):
+        return op(*map(cast, args), **kwargs)
+
+
+for product in (aten.linear.default, aten.conv2d.default):
+    library.impl(product, partial(in_bfloat16, product), "AutocastPrivateUse1")
 autocast = torch.library.Library("_", "IMPL")
-autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # under autocast, it stays in fp32
+autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # the other operations are not cast

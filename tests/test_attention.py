@@ -6,7 +6,7 @@ import torch
 
 from double_agent import token_attack
 from double_agent.inputs.attention import with_attention
-from double_agent.tokens import attack
+from double_agent.tokens import race
 
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2, "num_heads": 3, "num_classes": 5}
 
@@ -37,10 +37,8 @@ def test_a_model_with_no_class_token_has_none():
 
 @pytest.mark.parametrize(("patch", "budget"), [(1, 9), (4, 2), (8, 1), (16, 1)])
 def test_the_race_draws_attention_to_the_attacked_tokens_at_any_patch_size(patch, budget, monkeypatch):
-    pulled, drawn = [], attack.attention_drawn
-    monkeypatch.setattr(
-        attack, "attention_drawn", lambda output, blocks: pulled.append(output) or drawn(output, blocks)
-    )
+    pulled, drawn = [], race.attention_drawn
+    monkeypatch.setattr(race, "attention_drawn", lambda output, blocks: pulled.append(output) or drawn(output, blocks))
     model, images = small(), torch.rand(1, 3, 32, 32)
     model.head.bias.data[0] = 100
     assert not token_attack(model, images, [0], patch=patch, budget=budget).broken.any()

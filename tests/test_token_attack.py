@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from double_agent import token_attack
 from double_agent.solution import Clock
-from double_agent.tokens.attack import Threat, attack_batch, verify
+from double_agent.tokens.attack import attack_batch, verify
+from double_agent.tokens.batch import Threat
 
 GREY = torch.full((1, 3, 16, 16), 128 / 255)
 
@@ -63,7 +64,7 @@ def test_the_race_leaves_a_salient_patch_that_cannot_move():
     assert [token_attack(model, image, [0], patch=8, **o).broken.item() for o in options] == [False, True, True]
 
 
-@pytest.mark.parametrize(("lead", "broken"), [(80, True), (200, False)])
+@pytest.mark.parametrize(("lead", "broken"), [(94, True), (200, False)])
 def test_a_false_alarm_of_the_quick_model_is_no_break(lead, broken):
     model, quick, one = model_of(torch.ones(3, 16, 16), lead), model_of(torch.ones(3, 16, 16), 1), torch.tensor([1])
     result = attack_batch(model, GREY, one - 1, one, Threat(8), "race", None, Clock(), quick)
@@ -86,3 +87,17 @@ def test_the_check_stands_apart_from_the_attack(value, width, linf, counts):
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         token_attack(model_of(torch.ones(3, 16, 16), 1), GREY, [0], **options)
+
+
+def test_the_race_finds_a_patch_whose_strength_shows_only_under_attack():
+    """Twenty patches are more salient at first, but only the last one can break the model."""
+    slopes = torch.zeros(64)
+    slopes[:20], slopes[63] = 0.1, 0.05
+
+    def model(images):
+        means = torch.nn.functional.avg_pool2d(images.mean(1, keepdim=True) - 128 / 255, 2).flatten(1)
+        rival = means @ slopes + 40 * means[:, 63].relu() ** 2
+        return torch.stack([torch.full_like(rival, 5), rival], 1)
+
+    assert not token_attack(model, GREY, [0], patch=2, method="paper").broken.item()
+    assert token_attack(model, GREY, [0], patch=2).broken.item()

@@ -61,9 +61,7 @@ def threshold(monkeypatch):
 
     def stand_in(model, images, labels, budgets, threat, *_):
         tried.append(int(budgets[0]))
-        changed = attack.Attack(model, images, labels, threat, None).mask(
-            torch.arange(threat.patches(224, 224)) < (budgets * (budgets >= 11))[:, None]
-        )
+        changed = threat.spread(torch.arange(threat.patches(224, 224)) < (budgets * (budgets >= 11))[:, None], 224)
         return attack.TokenResult(torch.where(changed, 1 - images, images), budgets > 0, budgets >= 11, budgets * 0 + 7)
 
     monkeypatch.setattr(study, "attack_batch", stand_in)

@@ -11,6 +11,7 @@ from typing import Any
 import timm
 import torch
 from PIL import Image
+from timm.layers import Attention
 from torch import Tensor, nn
 
 from double_agent.inputs.classifier import Classifier
@@ -120,7 +121,16 @@ class Network:
         layer = self.model.get_classifier()
         return layer.weight if isinstance(layer, nn.Linear) else None
 
+    @cached_property
+    def in_bfloat16(self) -> nn.Module:
+        model = copy.deepcopy(self.model)
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                layer.to(torch.bfloat16)  # once, and not by autocast in every pass
+            if isinstance(layer, Attention) and self.mean.is_cpu:
+                layer.fused_attn = False  # type: ignore[misc]  # plain products are quicker on a CPU
+        return model
+
     def quick(self, images: Tensor) -> Tensor:
-        """In bfloat16."""
         with torch.autocast(images.device.type, torch.bfloat16):
-            return self(images).float()
+            return self.in_bfloat16((images - self.mean) / self.std).float()

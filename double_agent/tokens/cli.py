@@ -11,7 +11,8 @@ from double_agent.inputs.models import RESNET_18, VIT_TINY, Network, Victim, sha
 from double_agent.inputs.photos import UNLABELLED, Photos, Sample, read_photos
 from double_agent.solution import Clock, Crew, InputError, Status, Team, Work, pick_device, say, show, stop_on_signals
 from double_agent.tokens import figures, folder, paper, results
-from double_agent.tokens.attack import METHODS, Series, Threat
+from double_agent.tokens.attack import METHODS, Series
+from double_agent.tokens.batch import Threat
 from double_agent.tokens.study import Finding, ModelStudy
 
 DEFAULT_MODELS = [RESNET_18, VIT_TINY]

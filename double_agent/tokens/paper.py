@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from double_agent.inputs.models import Victim
-from double_agent.tokens.attack import PAPER_STEP, Series, Threat
+from double_agent.tokens.attack import PAPER_STEP, Series
+from double_agent.tokens.batch import Threat
 
 
 class Experiment(NamedTuple):

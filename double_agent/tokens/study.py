@@ -23,7 +23,7 @@ from double_agent.solution import (
     say,
     sha256,
 )
-from double_agent.tokens import attack, paper
+from double_agent.tokens import attack, batch, paper, race
 from double_agent.tokens.attack import Series, TokenResult, attack_batch
 
 # It has clean_correct, broken, changed (patches), passes, seconds, and if broken the image and led_to.
@@ -42,7 +42,8 @@ class ModelStudy:
         self.victim, self.samples, self.work, self.clock = victim, samples, work, clock
         network = Network(victim)
         self.network_on = cache(network.on)
-        self.facts = network.digest, victim.config, paper.step_for(victim), code_fingerprint(vars(attack))
+        code = [code_fingerprint(vars(module)) for module in (attack, batch, race)]
+        self.facts = network.digest, victim.config, paper.step_for(victim), code
         self.hashes = {sample: sha256(sample.path) for sample in samples}
 
     def finding(self, series: Series, sample: Sample) -> Finding:
@@ -125,9 +126,9 @@ class ModelStudy:
             done.extend(samples)
             status.update(f"{self.victim.name}: {len(done)} of {len(ours) * len(all_series)} attacks")
 
-        batches = [batch for worker in range(crew.workers) for batch in crew.pack(ours[worker :: crew.workers])]
+        batches = [part for worker in range(crew.workers) for part in crew.pack(ours[worker :: crew.workers])]
         with convolutions_in("ieee"):
-            faults = crew.run([(partial(job, series), batch) for series in all_series for batch in batches])
+            faults = crew.run([(partial(job, series), part) for series in all_series for part in batches])
         for sample, reason in dict(faults).items():
             say(f"warning: skipping photo {sample.idx} on {self.victim.spec}: {reason}")
         return [self.finding(series, sample) for series in all_series for sample in self.samples]
