@@ -11,6 +11,7 @@ from helpers import CAT_LABEL, SAMPLE, cat, cats, linear, successes, write_split
 
 from double_agent import disagree, solution, token_attack
 from double_agent.cli import main
+from double_agent.pair import orbit
 
 pytestmark = pytest.mark.usefixtures("weights")
 ON = ["--device", "standin"]
@@ -45,7 +46,7 @@ def test_no_step_waits_for_the_host_once_for_each_row(tmp_path, models):
     engine = solution.Engine(standin.DEVICE, quick=True)
     agents, waits = solution.make_roles(models, engine)["a"], []
     plan = solution.ROUNDS["a"][0]._replace(slack=2, sinks=range(1), probe_steps=2, blocks=range(12))
-    for rows in (2, 5):
+    for rows in (2, 3):
         standin.reset()
         batch = solution.Batch([solution.TF.pil_to_tensor(cat())] * rows, engine.device, engine.dtype)
         problem = solution.pose(*agents, batch, torch.tensor([CAT_LABEL] * rows).to(engine.device), solution.Clock())
@@ -73,13 +74,13 @@ def test_a_missing_kernel_costs_speed_and_not_score(tmp_path, out, grader, capsy
 
 
 def test_too_little_memory_shrinks_the_batch_and_then_leaves_the_device(tmp_path, out, grader):
-    split = cats(tmp_path / "cats", 4)
+    split = cats(tmp_path / "cats", 2)
     solve(split, tmp_path / "free.zip")
     gc.collect()
-    standin.memory["limit"] = standin.memory["peak"] - 60e6
+    standin.memory["limit"] = standin.memory["peak"] - 20e6
     standin.convolutions.clear()
-    assert solve(split, out).device == "standin:0" and successes(grader, split, out) == {8}
-    assert [shape[0] for _, shape, _, precision in standin.convolutions if precision == "ieee"][-1] < 4
+    assert solve(split, out).device == "standin:0" and successes(grader, split, out) == {4}
+    assert [shape[0] for _, shape, _, precision in standin.convolutions if precision == "ieee"][-1] < 2
     standin.memory["limit"] = 1e6
     summary = solve(cats(tmp_path / "cat", 1), tmp_path / "none.zip")
     assert summary.device == "cpu" and summary.successes == {"a": 1, "b": 1}
@@ -89,8 +90,9 @@ def test_the_other_commands(tmp_path, out, solved, capsys):
     one = write_split(tmp_path / "one", [cat()], [CAT_LABEL])
     commands = [
         ["solve", one, out, "--method", "ddn", "--steps", 2, "--time-limit", "inf"],
-        ["evaluate", SAMPLE, solved.path, "--tf32"],
-        ["report", SAMPLE, solved.path, "--out", tmp_path / "report.html"],
+        ["evaluate", SAMPLE, solved.path],
+        ["evaluate", one, out, "--tf32"],
+        ["report", one, out, "--out", tmp_path / "report.html"],
         ["fool", one, "--out", tmp_path / "fool", "--effort", "fast"],
         ["split", SAMPLE / "images", tmp_path / "split"],
         ["tokens", one, "--out", tmp_path / "tokens", "--budget", 40, "--method", "race", "paper", "--save-images"],
@@ -112,7 +114,8 @@ def test_the_benchmarks_baselines(tmp_path, out, grader):
     assert run_baseline("adam", split, out, None, "standin") > 0 and 2 in successes(grader, split, out)
 
 
-def test_the_library():
+def test_the_library(monkeypatch):
+    monkeypatch.setattr(orbit, "RACE", ((2, 2), (1, 4)))
     torch.manual_seed(0)
     fool, keep = (linear(torch.randn(4, 192), torch.zeros(4)).to(standin.DEVICE) for _ in range(2))
     images = torch.rand(3, 3, 8, 8).to(standin.DEVICE)

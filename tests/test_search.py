@@ -59,6 +59,18 @@ def test_the_kept_model_bends_the_optimum(normal, lead, optimum, effort):
     assert result.perturbations.flatten().tolist() == pytest.approx(optimum, abs=0.02 if effort == "fast" else 0.003)
 
 
+def test_best_finds_the_near_boundary_behind_a_misleading_gradient():
+    """At the image the gradient points along the first axis, to a boundary at 0.4. The one at 0.2 has no slope there."""
+
+    def model(images):
+        delta = images.flatten(1) - 0.5
+        rival = delta[:, 0] + 4 * (delta[:, 1].abs() - 0.1).relu()
+        return torch.stack([torch.full_like(rival, 0.4), rival], 1)
+
+    norms = [disagree(model, None, GREY, [0], effort=effort).norms.item() for effort in ("normal", "best")]
+    assert norms == pytest.approx([0.4, 0.8 / 17**0.5], rel=0.01)
+
+
 def test_saturated_pixels_stay_and_the_others_make_up_for_them():
     image = torch.tensor([1, 0, 0.98, 1]).view(1, 1, 2, 2)
     result = disagree(two_classes([10, -10, 10, -10], 1.2, image), None, image, [0])

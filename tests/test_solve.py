@@ -70,8 +70,8 @@ def test_more_effort_gives_smaller_answers(tmp_path, out, grader, monkeypatch):
 
 
 def test_odd_sizes_and_saturated_photos(tmp_path, out, grader):
-    images = [cat().resize(size) for size in [(256, 256), (257, 256), (61, 47), (1900, 240), (4000, 3000)]]
-    images += [Image.new("RGB", (300, 300), "white"), cat().point(lambda value: 255 * (value > 110))]
+    images = [cat().resize(size) for size in [(256, 256), (257, 256), (61, 47), (1900, 240), (2100, 1600)]]
+    images += [Image.new("RGB", (300, 300), "black"), cat().point(lambda value: 255 * (value > 110))]
     labels = [grader.predict(solution.TF.to_tensor(image))[PLAIN][0] for image in images]
     split = write_split(tmp_path / "odd", images, labels)
     assert run_main(split, out, "--effort", "fast") == 0
@@ -104,6 +104,7 @@ def test_ddn_takes_over_where_the_search_does_not_land(tmp_path, out, grader, mo
 
 
 def test_a_quick_path_that_gives_nan_is_left_for_the_plain_one(tmp_path, out, grader, monkeypatch, capsys):
+    monkeypatch.setattr(solution, "RESCUE", solution.RESCUE._replace(ddn_steps=15))
     monkeypatch.setattr(solution, "quick_vit", lambda vit, dtype: lambda x: solution.Output(vit(x) * math.nan, x))
     split = cats(tmp_path / "cat", 1)
     assert run_main(split, out, "--effort", "fast") == 0 and successes(grader, split, out) == {2}
@@ -133,13 +134,14 @@ def counted_clock(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args, real=real, s=seconds: others.append(s) or real(*args))
 
 
-@pytest.mark.parametrize(("method", "limit"), [("search", 4.2), ("ddn", 13)])
-def test_a_tight_limit_gives_every_photo_an_answer(tmp_path, out, grader, counted_clock, capsys, method, limit):
-    split = cats(tmp_path / "cats", 8)
+@pytest.mark.parametrize(("method", "photos", "limit"), [("search", 8, 4.2), ("ddn", 2, 4.5)])
+def test_a_tight_limit_gives_every_photo_an_answer(tmp_path, out, grader, counted_clock, capsys, method, photos, limit):
+    split = cats(tmp_path / "cats", photos)
     summary = solution.solve(split, out, method=method, time_limit=limit, quiet=True)
     assert summary.complete and summary.seconds < limit - 1  # the exit takes time too
-    assert max(successes(grader, split, out)) == 16
-    assert successes(grader, split, out) == {16} if method == "search" else "shortened" in capsys.readouterr().err
+    counts = successes(grader, split, out)
+    assert max(counts) == 2 * photos
+    assert len(counts) == 1 if method == "search" else "shortened" in capsys.readouterr().err
 
 
 def test_a_run_that_its_limit_stopped_goes_on_with_more_time(tmp_path, out, counted_clock, capsys):

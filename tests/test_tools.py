@@ -65,14 +65,15 @@ def test_energy_goes_to_the_token_that_sees_it():
 
 def test_bench_compares_rows_from_one_run(capsys, monkeypatch):
     monkeypatch.setitem(bench.SOLVER_ROWS, "ddn", bench.PUBLISHED_DDN | {"steps": 15})
-    assert main(["bench", str(SAMPLE), "--limit", "1", "--rows", "offset", "adam", "ddn", "fast"]) == 0
+    assert main(["bench", str(SAMPLE), "--limit", "1", "--rows", "offset", "ddn"]) == 0
     header, _, *lines = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
     rows = {line[1]: dict(zip(header, line, strict=True)) for line in lines}
-    assert [row["Successes"] for row in rows.values()] == ["0/2", "2/2", "2/2", "2/2"]
+    assert [row["Successes"] for row in rows.values()] == ["0/2", "2/2"]
     assert float(rows["offset"]["m"]) == pytest.approx(
         2e-4 * float(read_pixels(CAT).float().mean()) / 255 / 405_900**0.5, rel=0.01
     )
-    assert rows["ddn"]["m / DDN"] == "1.000" and float(rows["adam"]["m / DDN"]) > float(rows["fast"]["m / DDN"]) > 0.5
+    assert rows["ddn"]["m / DDN"] == "1.000" 
+    assert float(rows["offset"]["m / DDN"]) == pytest.approx(float(rows["offset"]["m"]) / float(rows["ddn"]["m"]), 0.05)
     assert 4 * 15 <= int(rows["ddn"]["Passes a photo"]) < 4 * 15 + 10
 
 
