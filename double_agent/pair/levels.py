@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from double_agent.pair.rounds import pair_round
+from double_agent.pair.rounds import LATER_LEVEL_STEPS, LEVEL_STEPS, pair_round
 from double_agent.solution import (
     ANY,
     NEAR,
@@ -25,10 +26,8 @@ from double_agent.solution import (
     stack_deltas,
 )
 
-FIRST_STEPS = 8  # in the fast round
-STEPS = 28  # in every other
 OVERTIME = 24  # further steps for a row that has not succeeded yet
-NEWEST_WEIGHT = 0.3  # in the running mean of the gradient, which is rough at the scale of a level
+NEWEST_WEIGHT = 0.15  # in the running mean of the gradient, which is rough at the scale of a level
 OVERSHOOT = 0.5  # of a miss
 BOLDER = 1.3  # for each step of overtime
 BISECTIONS = 14
@@ -58,7 +57,7 @@ def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) ->
     norms = delta.new_full(problem.labels.shape, math.inf)
     guarded = problem.guarded.clone()
     rivals = torch.full_like(problem.labels, ANY)
-    mean = torch.zeros_like(delta)
+    mean = F.normalize(delta)
     rows = torch.arange(len(delta), device=delta.device)
     spare = problem.fool.judges[-1].doubt
     with suppress(OutOfTime):
@@ -74,7 +73,9 @@ def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) ->
             best[rows[better]] = delta[better]
             norms[rows[better]] = delta[better].norm(dim=1)
 
-            mean[rows] = mean[rows].lerp(planes.normals[:, 0], max(NEWEST_WEIGHT, 1 / (1 + step)))
+            if not step:  # a small answer points along the normal, and has a smoother record of it than one pass
+                mean = mean * planes.normals[:, 0].norm(dim=1, keepdim=True)
+            mean[rows] = mean[rows].lerp(planes.normals[:, 0], NEWEST_WEIGHT)
             planes.normals[:, 0] = mean[rows]
             miss = (2 * spare - planes.margins).relu()
             overshoot = OVERSHOOT * BOLDER ** max(0, step - steps)
@@ -99,14 +100,14 @@ def kept_margins(problem: Problem, delta: Tensor) -> Tensor:
 
 def level_round(problem: Problem, plan: Plan, answers: Sequence[Answer], levels: int, as_saved: View) -> list[Answer]:
     """A round in floats, and then a walk on whole levels, as the view `as_saved` shows them."""
-    floats = pair_round(problem, plan, answers) if plan.heats or plan.ddn_steps else list(answers)
+    floats = pair_round(problem, plan, answers)
     results = [old._replace(raced=new.raced) for old, new in zip(answers, floats, strict=True)]
     rows = [row for row, answer in enumerate(floats) if answer.delta is not None]
     if rows:
         guarded = problem.guarded.new_tensor([answer.guarded for answer in floats])
         part = replace(problem, view=as_saved, guarded=guarded)[problem.ids.new_tensor(rows)]
         delta = stack_deltas([floats[row] for row in rows], like=part.low)
-        found = walk_on_levels(part, delta, 1 / (levels - 1), FIRST_STEPS if plan.name == "fast" else STEPS)
+        found = walk_on_levels(part, delta, 1 / (levels - 1), LEVEL_STEPS.get(plan, LATER_LEVEL_STEPS))
         for row, new in zip(rows, found, strict=True):
             best = min(results[row], new, key=lambda answer: answer.norm)
             results[row] = Answer(best.delta, best.norm, new.guarded, results[row].raced)

@@ -14,8 +14,13 @@ WIDE_HEATS = (Heat(3, 0.5), Heat(28, 0.6))
 WIDE = Plan("wide", slack=0.001, rivals=32, racers=4, sinks=range(4), blocks=range(12), heats=WIDE_HEATS)
 ORBITS = Plan("orbits", slack=0.001, worth=0.5)
 ROUNDS = (FAST, NORMAL, WIDE, ORBITS)
-# In whole levels each round ends with a walk on them, and the second round is that walk alone.
-LEVEL_ROUNDS = (FAST, Plan("levels", slack=0, worth=20), *ROUNDS[1:])
+
+# In whole levels each round ends with a walk on them. The first two leave the landing to that walk: hence their slack.
+ROUGH = FAST._replace(slack=0.6, heats=(Heat(3, 0.6),))
+SINK = Plan("sink", slack=2, sinks=range(1), blocks=range(7, 12), heats=(Heat(2, 0.4), Heat(5, 0.5)), worth=20)
+LEVEL_ROUNDS = (ROUGH, SINK, *ROUNDS[1:])
+LEVEL_STEPS = {ROUGH: 3, SINK: 16}
+LATER_LEVEL_STEPS = 28
 
 
 def pair_round(problem: Problem, plan: Plan, answers: Sequence[Answer]) -> list[Answer]:
