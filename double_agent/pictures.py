@@ -48,7 +48,11 @@ def example_sheet(examples: Sequence[Example]) -> Figure:
         original, adversarial = (image if isinstance(image, Tensor) else TF.to_tensor(image) for image in images)
         change, gain = amplified(adversarial - original)
         pictures = thumbnail(original), thumbnail(adversarial), change
-        titles = f"before: {example.before}", f"after: {example.after}", f"the change, times {gain:,.{0 if gain >= 10 else 1}f}"
+        titles = (
+            f"before: {example.before}",
+            f"after: {example.after}",
+            f"the change, times {gain:,.{0 if gain >= 10 else 1}f}",
+        )
         row.suptitle(example.title.encode(errors="replace").decode(), parse_math=False, fontsize=10)
         for axes, picture, title in zip(row.subplots(1, 3), pictures, titles, strict=True):
             axes.imshow(picture.clamp(0, 1).permute(1, 2, 0).numpy())

@@ -41,5 +41,7 @@ def test_the_race_draws_attention_to_the_attacked_tokens_at_any_patch_size(patch
     monkeypatch.setattr(race, "attention_drawn", lambda output, blocks: pulled.append(output) or drawn(output, blocks))
     model, images = small(), torch.rand(1, 3, 32, 32)
     model.head.bias.data[0] = 100
+    for block in model.blocks:
+        block.attn.qkv.weight.data *= 20  # seeded weights attend to every token alike
     assert not token_attack(model, images, [0], patch=patch, budget=budget).broken.any()
-    assert pulled[3].attention.log().mean() > pulled[0].attention.log().mean()
+    assert pulled[4].attention.log().mean() > pulled[0].attention.log().mean() + 0.01

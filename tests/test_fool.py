@@ -99,11 +99,11 @@ def test_a_stopped_run_goes_on(photos, tmp_path, small, monkeypatch):
     monkeypatch.setattr(solution, "MOST_WORKERS", 1)
     monkeypatch.setattr(solution, "ROOM", {"cpu": 1})
     monkeypatch.setattr(levels, "level_round", lambda *args: rounds.append(1) or real(*args))
+    first, save = solution.Clock(), solution.Work.save
+    monkeypatch.setattr(solution.Work, "save", lambda *what: (save(*what), setattr(first, "interrupted", True)))
     with monkeypatch.context() as patch:
-        clocks, save = [solution.Clock(), solution.Clock()], solution.Work.save
-        first = clocks[0]
+        clocks = [first, solution.Clock()]
         patch.setattr(cli, "Clock", lambda *_: clocks.pop(0))
-        patch.setattr(solution.Work, "save", lambda *what: (save(*what), setattr(first, "interrupted", True)))
         assert fool(photos, out, *small) == 1
     assert [(row["success"], bool(row["norm"])) for row in rows_of(out)] == [("1", True), ("", False)]
     rounds.clear()

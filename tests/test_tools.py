@@ -72,7 +72,7 @@ def test_bench_compares_rows_from_one_run(capsys, monkeypatch):
     assert float(rows["offset"]["m"]) == pytest.approx(
         2e-4 * float(read_pixels(CAT).float().mean()) / 255 / 405_900**0.5, rel=0.01
     )
-    assert rows["ddn"]["m / DDN"] == "1.000" 
+    assert rows["ddn"]["m / DDN"] == "1.000"
     assert float(rows["offset"]["m / DDN"]) == pytest.approx(float(rows["offset"]["m"]) / float(rows["ddn"]["m"]), 0.05)
     assert 4 * 15 <= int(rows["ddn"]["Passes a photo"]) < 4 * 15 + 10
 

@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 from double_agent import solution
-from double_agent.inputs.attention import with_attention
+from double_agent.inputs import attention
 from double_agent.inputs.models import Network, Victim
 from double_agent.inputs.photos import Sample
-from double_agent.pair import levels, rounds
+from double_agent.pair import levels, orbit, rounds
 from double_agent.pair.fool import canvas
 from double_agent.pair.fool.canvas import AsSaved, Canvas, Sheet, unpack
 from double_agent.solution import (
@@ -67,7 +67,7 @@ class Pair:
             def model(inputs: Tensor) -> Tensor:
                 return network(unpack(inputs, self.victims, number))
 
-            run = partial(with_attention, model)
+            run = partial(attention.with_attention, model)
             spare = rounds.SPARE if engine.device.type == "cpu" else rounds.GPU_SPARE
             return Agent(run, run, [Judge(model, spare)], network.head())
 
@@ -81,7 +81,8 @@ class Attack:
     def __init__(self, pair: Pair, samples: Sequence[Sample], effort: str, work: Work) -> None:
         self.pair = pair
         self.work = work
-        facts = pair.facts, [code_fingerprint(vars(module)) for module in (solution, rounds, levels, canvas)]
+        code = solution, rounds, orbit, levels, canvas, attention
+        facts = pair.facts, [code_fingerprint(vars(module)) for module in code]
         self.names = {s: fingerprint(facts, sha256(s.path), s.source, s.label, s.in_split) for s in samples}
         fresh = Progress(rounds.LEVEL_ROUNDS[: EFFORTS[effort]])
         self.progress = {s: fresh._replace(**work.load(name).get("progress", {})) for s, name in self.names.items()}
