@@ -51,7 +51,7 @@ def example_sheet(examples: Sequence[Example]) -> Figure:
         titles = (
             f"before: {example.before}",
             f"after: {example.after}",
-            f"the change, times {gain:,.{0 if gain >= 10 else 1}f}",
+            f"the change, times {gain:,.1f}",
         )
         row.suptitle(example.title.encode(errors="replace").decode(), parse_math=False, fontsize=10)
         for axes, picture, title in zip(row.subplots(1, 3), pictures, titles, strict=True):

@@ -60,7 +60,7 @@ def test_the_kept_model_bends_the_optimum(normal, lead, optimum, effort):
 
 
 def test_best_finds_the_near_boundary_behind_a_misleading_gradient():
-    """At the image the gradient points along the first axis, to a boundary at 0.4. The one at 0.2 has no slope there."""
+    """At the image the gradient points along the first axis, to a boundary at 0.4. A nearer one has no slope there."""
 
     def model(images):
         delta = images.flatten(1) - 0.5
