@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from double_agent.decay import on_cosine
 from double_agent.solution import ANY, Problem, Start, best_of, indices, linearise, pick, wrong_logits
 
 RACE = ((9, 12), (3, 32), (1, 110))  # (probes still racing, steps for each)
@@ -43,9 +44,8 @@ def orbit(problem: Problem, start: Start, steps: int) -> Start:
         slope = pick(planes.normals, planes.margins.argmin(1))
         blocked = torch.where(slope < 0, delta <= problem.low, delta >= problem.high)
         velocity = MOMENTUM * velocity + F.normalize(slope * ~blocked)
-        early = (1 + math.cos(math.pi * step / steps)) / 2
-        stride = LAST_STRIDE + early * (FIRST_STRIDE - LAST_STRIDE)
-        creep = LAST_CREEP + early * (FIRST_CREEP - LAST_CREEP)
+        stride = on_cosine(FIRST_STRIDE, LAST_STRIDE, step / steps)
+        creep = on_cosine(FIRST_CREEP, LAST_CREEP, step / steps)
         radius = radius * torch.where(success, 1 - creep, 1 + creep)
         delta = on_sphere(problem, delta + stride * radius[:, None] * F.normalize(velocity), radius)
     crossed = smallest.isfinite()

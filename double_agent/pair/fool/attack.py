@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from double_agent import solution
+from double_agent import decay, solution
 from double_agent.inputs import attention
 from double_agent.inputs.models import Network, Victim
 from double_agent.inputs.photos import Sample
@@ -81,7 +81,7 @@ class Attack:
     def __init__(self, pair: Pair, samples: Sequence[Sample], effort: str, work: Work) -> None:
         self.pair = pair
         self.work = work
-        code = solution, rounds, orbit, levels, canvas, attention
+        code = solution, rounds, orbit, levels, canvas, attention, decay
         facts = pair.facts, [code_fingerprint(vars(module)) for module in code]
         self.names = {s: fingerprint(facts, sha256(s.path), s.source, s.label, s.in_split) for s in samples}
         fresh = Progress(rounds.LEVEL_ROUNDS[: EFFORTS[effort]])
