@@ -64,7 +64,7 @@ def test_the_race_leaves_a_salient_patch_that_cannot_move():
     assert [token_attack(model, image, [0], patch=8, **o).broken.item() for o in options] == [False, True, True]
 
 
-@pytest.mark.parametrize(("lead", "broken"), [(94, True), (200, False)])
+@pytest.mark.parametrize(("lead", "broken"), [(95.4, True), (200, False)])
 def test_a_false_alarm_of_the_quick_model_is_no_break(lead, broken):
     model, quick, one = model_of(torch.ones(3, 16, 16), lead), model_of(torch.ones(3, 16, 16), 1), torch.tensor([1])
     result = attack_batch(model, GREY, one - 1, one, Threat(8), "race", None, Clock(), quick)
@@ -101,3 +101,20 @@ def test_the_race_finds_a_patch_whose_strength_shows_only_under_attack():
 
     assert not token_attack(model, GREY, [0], patch=2, method="paper").broken.item()
     assert token_attack(model, GREY, [0], patch=2).broken.item()
+
+
+def test_the_race_keeps_the_most_salient_patch_though_the_sieve_drops_it():
+    """The middle patch breaks the model alone, but goes dead once any other is touched. It takes ten passes."""
+
+    def model(images):
+        means = torch.nn.functional.avg_pool2d(images.mean(1, keepdim=True) - 128 / 255, 2).flatten(1)
+        others = means.sum(1) - means[:, 27]
+        alone = others.detach() == 0
+        gains.append(means[:, 27] * alone)
+        slowly = min(1, len([gain for gain in gains if gain.max() > 0.4]) / 10)
+        rival = (1 + 12 * slowly) * gains[-1] + 0.01 * others
+        return torch.stack([torch.full_like(rival, 5), rival], 1)
+
+    gains, one = [], torch.tensor([1])
+    result = attack_batch(model, GREY, one - 1, one, Threat(2), "race", None, Clock())
+    assert result.broken.item() and result.passes.item() > 1 + 4 + 12

@@ -45,9 +45,9 @@ def ranks(saliency: Tensor) -> Tensor:
     return saliency.argsort(dim=1, descending=True, stable=True).argsort(1)
 
 
-def margin_loss(output: Output, labels: Tensor) -> Tensor:
+def margin_loss(output: Output, labels: Tensor, temperature: float = 1) -> Tensor:
     """Its gradient points as the cross-entropy's does, but does not underflow when the model is very sure."""
-    return soft_margin(output.logits, labels)
+    return temperature * soft_margin(output.logits / temperature, labels)
 
 
 class Attack:

@@ -11,12 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from double_agent.decay import on_cosine
 from double_agent.solution import Model, Output, attention_drawn, gradient
 from double_agent.tokens.batch import Attack, margin_loss, ranks
 
 Stages = tuple[tuple[int, int], ...]  # (sets of patches, passes)
+SIEVE = ((32, 3), (16, 3), (8, 3), (4, 3))  # with all the sets in one image
 SIEVE_STRIDE = 0.5
 SIEVE_MEMORY = 0.5  # the weight of the earlier passes in a patch's saliency
+FINALISTS = 3  # the sets that join the race from the sieve
+FINALIST_STEPS = 3  # alone, before they are set against the others
 LEAST_SLOPE = 1e-30
 
 
@@ -27,21 +31,49 @@ class Course(NamedTuple):
     momentum: float
     first_stride: float  # of a value's range. The stride falls on a cosine
     last_stride: float
-    sieve: Stages = ()  # before the heats, with all the sets in one image
+    sieve: bool = False  # whether one follows the first heat
+    centre: float = 0  # how much a patch's place counts: more of a CNN's last features see the middle than the edge
+    temperature: float = 1  # of the logits. Below 1, the leading rival is not lost among a thousand small ones
     overrun: float = 0  # how far a value may run past its bound, so that one stray gradient does not pull it back
     blur: float = 0  # the weight of the neighbours' mean in a step: a CNN's gradient is noisy from pixel to pixel
     pull: float = 0  # the first weight of the attention in the loss
     pull_steps: int = 1  # over which it falls to 0
 
 
-SIEVE = ((1, 2), (32, 3), (16, 3), (8, 3), (4, 3))  # the first two passes catch the photos that fall at once
-PLAIN_COURSE = Course(((3, 4), (1, 74)), 0.8, first_stride=0.55, last_stride=0.07, sieve=SIEVE, overrun=0.35, blur=1)
 ATTENTION_COURSE = Course(((4, 5), (2, 8), (1, 64)), 0.6, first_stride=0.3, last_stride=0.05, pull=10, pull_steps=50)
+PLAIN_COURSE = Course(
+    heats=((1, 4), (2, 4), (1, 67)),
+    momentum=0.8,
+    first_stride=0.6,
+    last_stride=0.07,
+    sieve=True,
+    centre=1,
+    temperature=0.5,
+    overrun=0.35,
+    blur=1,
+)
 
 
-def pulling_loss(output: Output, labels: Tensor, mask: Tensor, pull: float) -> Tensor:
+class Start(NamedTuple):
+    """Where racers begin."""
+
+    values: Tensor
+    momentum: Tensor
+    place: Tensor  # each patch's, from 0 for the most salient
+
+
+class Field(NamedTuple):
+    """The racers: each tensor is racers x photos x ..."""
+
+    masks: Tensor
+    values: Tensor
+    momenta: Tensor
+    scores: Tensor
+
+
+def pulling_loss(output: Output, labels: Tensor, mask: Tensor, pull: float, temperature: float) -> Tensor:
     """A token that the class token attends to can decide the prediction, so the attacked tokens draw its attention."""
-    loss = margin_loss(output, labels)
+    loss = margin_loss(output, labels, temperature)
     if not pull or output.attention is None:
         return loss
     _, blocks, tokens = output.attention.shape
@@ -58,6 +90,12 @@ def saliency(attack: Attack, slope: Tensor, rows: Tensor) -> Tensor:
     rise = attack.high[rows] - attack.images[rows]
     fall = attack.low[rows] - attack.images[rows]
     return attack.threat.per_patch(torch.maximum(slope * rise, slope * fall))
+
+
+def off_centre(attack: Attack) -> Tensor:
+    """Each patch's squared distance from the middle, where that of an edge is 1."""
+    axes = (torch.linspace(-1, 1, size // attack.threat.patch) for size in attack.images.shape[2:])
+    return torch.cartesian_prod(*axes).square().sum(1).to(attack.images)
 
 
 def levelled(attack: Attack, values: Tensor) -> Tensor:
@@ -77,60 +115,73 @@ def stepped(
     return torch.where(mask, attack.bound(moved, rows, course.overrun), attack.images[rows])
 
 
-def sieve(
-    attack: Attack, course: Course, budgets: Tensor, slope: Tensor, quick: Model | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Attack many patches at once, and keep dropping the less salient. Gives their values, momentum and places.
+def sieve(attack: Attack, course: Course, budgets: Tensor, start: Start, quick: Model | None) -> Start:
+    """Attack many patches at once, and keep dropping the less salient.
 
     Which patch is strongest shows only once it is attacked. A CNN's patches act nearly apart, so they can share passes.
+    Those passes are over the budget, so a wrong prediction in one is no break.
     """
-    values = attack.images.clone()
-    momentum = levelled(attack, slope)
-    place = ranks(saliency(attack, slope, torch.arange(len(slope), device=slope.device)))
-    for sets, steps in course.sieve:
+    values = start.values.clone()
+    momentum = start.momentum.clone()
+    place = start.place
+    for sets, steps in SIEVE:
         pool = place < (budgets // 2 + sets * (budgets - budgets // 2))[:, None]
         mask = attack.spread(pool)
-        score = slope.new_zeros(place.shape)
+        score = values.new_zeros(place.shape)
         for _ in range(steps):
             if not len(rows := attack.live()):
-                return values, momentum, place
+                break
             values[rows] = stepped(attack, course, rows, values[rows], momentum[rows], mask[rows], SIEVE_STRIDE)
-            if sets == 1:
-                _, slope = attack.probe(values[rows], rows, quick=quick)
-            else:  # over the budget, so a wrong prediction is no break
-                leaf, output = attack.look(values[rows], rows, quick or attack.model)
-                slope = gradient(margin_loss(output, attack.labels[rows]), leaf)
+            leaf, output = attack.look(values[rows], rows, quick or attack.model)
+            slope = gradient(margin_loss(output, attack.labels[rows], course.temperature), leaf)
             momentum[rows] = course.momentum * momentum[rows] + levelled(attack, slope)
             score[rows] = SIEVE_MEMORY * score[rows] + saliency(attack, slope, rows)
         place = ranks(torch.where(pool, score, -place))
-    return values, momentum, place
+    return Start(values, momentum, place)
+
+
+def line_up(attack: Attack, budgets: Tensor, start: Start, racers: int) -> Field:
+    shared = budgets[:, None] // 2
+    own = budgets[:, None] - shared
+    turns = [(start.place - shared - number * own) % (start.place.shape[1] - shared) for number in range(racers)]
+    masks = torch.stack([attack.spread((start.place < shared) | (turn < own)) for turn in turns])
+    scores = start.values.new_full((racers, len(budgets)), -math.inf)
+    return Field(masks, start.values.repeat(racers, 1, 1, 1, 1), start.momentum * masks, scores)
+
+
+def heat(attack: Attack, course: Course, field: Field, racers: int, steps: range, quick: Model | None) -> Field:
+    """Each photo's best racers, after these steps of the course."""
+    photos = torch.arange(len(attack.images), device=attack.images.device)
+    best = field.scores.argsort(dim=0, descending=True, stable=True)[:racers]
+    field = Field(*(column[best, photos] for column in field))
+    all_steps = sum(count for _, count in course.heats)
+    for mask, values, momentum, score in zip(*field, strict=True):
+        for step in steps:
+            if not len(rows := attack.live()):
+                return field
+            stride = on_cosine(course.first_stride, course.last_stride, step / all_steps)
+            pull = course.pull * max(0, 1 - step / course.pull_steps)
+            values[rows] = stepped(attack, course, rows, values[rows], momentum[rows], mask[rows], stride)
+            aim = partial(pulling_loss, mask=mask[rows], pull=pull, temperature=course.temperature)
+            loss, slope = attack.probe(values[rows], rows, aim, quick)
+            momentum[rows] = course.momentum * momentum[rows] + levelled(attack, slope * mask[rows])
+            score[rows] = loss if pull else score[rows].maximum(loss)  # with a pull, steps do not compare
+    return field
 
 
 def race(attack: Attack, budgets: Tensor, quick: Model | None) -> None:
-    _, slope = attack.probe(attack.images, attack.live())
+    everyone = attack.live()
+    _, slope = attack.probe(attack.images, everyone)
     course = ATTENTION_COURSE if attack.attentive else PLAIN_COURSE
-    start, momentum, place = sieve(attack, course, budgets, slope, quick)
+    promise = saliency(attack, slope, everyone) * (-course.centre * off_centre(attack)).exp()
+    start = Start(attack.images, levelled(attack, slope), ranks(promise))
 
-    shared = budgets[:, None] // 2
-    own = budgets[:, None] - shared
-    turns = [(place - shared - number * own) % (place.shape[1] - shared) for number in range(course.heats[0][0])]
-    masks = torch.stack([attack.spread((place < shared) | (turn < own)) for turn in turns])
-    values = start.repeat(len(masks), 1, 1, 1, 1)
-    momenta = momentum * masks
-    scores = slope.new_full((len(masks), len(slope)), -math.inf)
-    all_steps = sum(steps for _, steps in course.heats)
-    taken = 0
-    for sets, steps in course.heats:
-        for racer in scores.argsort(dim=0, descending=True, stable=True)[:sets]:
-            for step in range(taken, taken + steps):
-                if not len(rows := attack.live()):
-                    return
-                at = racer[rows], rows
-                early = (1 + math.cos(math.pi * step / all_steps)) / 2
-                stride = course.last_stride + early * (course.first_stride - course.last_stride)
-                pull = course.pull * max(0, 1 - step / course.pull_steps)
-                values[at] = stepped(attack, course, rows, values[at], momenta[at], masks[at], stride)
-                loss, slope = attack.probe(values[at], rows, partial(pulling_loss, mask=masks[at], pull=pull), quick)
-                momenta[at] = course.momentum * momenta[at] + levelled(attack, slope * masks[at])
-                scores[at] = loss if pull else scores[at].maximum(loss)  # with a pull, steps do not compare
+    (racers, taken), *later_heats = course.heats
+    field = heat(attack, course, line_up(attack, budgets, start, racers), racers, range(taken), quick)
+    if course.sieve:  # it can drop the very patch that is best alone, so the first heat's racers stay in
+        finalists = line_up(attack, budgets, sieve(attack, course, budgets, start, quick), FINALISTS)
+        finalists = heat(attack, course, finalists, FINALISTS, range(FINALIST_STEPS), quick)
+        field = Field(*map(torch.cat, zip(field, finalists, strict=True)))
+    for racers, steps in later_heats:
+        field = heat(attack, course, field, racers, range(taken, taken + steps), quick)
         taken += steps

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from double_agent import decay
 from double_agent.inputs import attention
 from double_agent.inputs.models import Network, Victim
 from double_agent.inputs.photos import Sample
@@ -43,7 +44,7 @@ class ModelStudy:
         self.victim, self.samples, self.work, self.clock = victim, samples, work, clock
         network = Network(victim)
         self.network_on = cache(network.on)
-        code = [code_fingerprint(vars(module)) for module in (attack, batch, race, attention)]
+        code = [code_fingerprint(vars(module)) for module in (attack, batch, race, attention, decay)]
         self.facts = network.digest, victim.config, paper.step_for(victim), code
         self.hashes = {sample: sha256(sample.path) for sample in samples}
 
