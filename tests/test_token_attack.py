@@ -64,10 +64,11 @@ def test_the_race_leaves_a_salient_patch_that_cannot_move():
     assert [token_attack(model, image, [0], patch=8, **o).broken.item() for o in options] == [False, True, True]
 
 
-@pytest.mark.parametrize(("lead", "broken"), [(95.4, True), (200, False)])
+@pytest.mark.parametrize(("lead", "broken"), [(190, True), (200, False)])
 def test_a_false_alarm_of_the_quick_model_is_no_break(lead, broken):
-    model, quick, one = model_of(torch.ones(3, 16, 16), lead), model_of(torch.ones(3, 16, 16), 1), torch.tensor([1])
-    result = attack_batch(model, GREY, one - 1, one, Threat(8), "race", None, Clock(), quick)
+    black, one = 0 * GREY, torch.tensor([1])
+    model, quick = (model_of(torch.ones(3, 16, 16), its_lead, black) for its_lead in (lead, 1))
+    result = attack_batch(model, black, one - 1, one, Threat(8), "race", None, Clock(), quick)
     assert result.broken.item() == broken and 3 < result.passes.item() <= 101
 
 
@@ -117,4 +118,4 @@ def test_the_race_keeps_the_most_salient_patch_though_the_sieve_drops_it():
 
     gains, one = [], torch.tensor([1])
     result = attack_batch(model, GREY, one - 1, one, Threat(2), "race", None, Clock())
-    assert result.broken.item() and result.passes.item() > 1 + 4 + 12
+    assert result.broken.item() and result.passes.item() > 1 + 4 + 15

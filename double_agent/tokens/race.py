@@ -16,7 +16,7 @@ from double_agent.solution import Model, Output, attention_drawn, gradient
 from double_agent.tokens.batch import Attack, margin_loss, ranks
 
 Stages = tuple[tuple[int, int], ...]  # (sets of patches, passes)
-SIEVE = ((32, 3), (16, 3), (8, 3), (4, 3))  # with all the sets in one image
+SIEVE = ((64, 3), (32, 3), (16, 3), (8, 3), (4, 3))  # with all the sets in one image
 SIEVE_STRIDE = 0.5
 SIEVE_MEMORY = 0.5  # the weight of the earlier passes in a patch's saliency
 FINALISTS = 3  # the sets that join the race from the sieve
@@ -35,22 +35,22 @@ class Course(NamedTuple):
     centre: float = 0  # how much a patch's place counts: more of a CNN's last features see the middle than the edge
     temperature: float = 1  # of the logits. Below 1, the leading rival is not lost among a thousand small ones
     overrun: float = 0  # how far a value may run past its bound, so that one stray gradient does not pull it back
-    blur: float = 0  # the weight of the neighbours' mean in a step: a CNN's gradient is noisy from pixel to pixel
+    blur: float = 0  # the first weight of the neighbours' mean in a step: a CNN's gradient is noisy from pixel to pixel
     pull: float = 0  # the first weight of the attention in the loss
-    pull_steps: int = 1  # over which it falls to 0
+    early_steps: int = 50  # over which the blur and the pull fall to 0
 
 
-ATTENTION_COURSE = Course(((4, 5), (2, 8), (1, 64)), 0.6, first_stride=0.3, last_stride=0.05, pull=10, pull_steps=50)
+ATTENTION_COURSE = Course(((4, 5), (2, 8), (1, 64)), 0.6, first_stride=0.3, last_stride=0.05, pull=10)
 PLAIN_COURSE = Course(
-    heats=((1, 4), (2, 4), (1, 67)),
+    heats=((1, 4), (2, 4), (1, 64)),
     momentum=0.8,
-    first_stride=0.6,
-    last_stride=0.07,
+    first_stride=0.7,
+    last_stride=0.03,
     sieve=True,
     centre=1,
     temperature=0.5,
-    overrun=0.35,
-    blur=1,
+    overrun=0.2,
+    blur=1.5,
 )
 
 
@@ -71,10 +71,10 @@ class Field(NamedTuple):
     scores: Tensor
 
 
-def pulling_loss(output: Output, labels: Tensor, mask: Tensor, pull: float, temperature: float) -> Tensor:
+def pulling_loss(output: Output, labels: Tensor, mask: Tensor, course: Course) -> Tensor:
     """A token that the class token attends to can decide the prediction, so the attacked tokens draw its attention."""
-    loss = margin_loss(output, labels, temperature)
-    if not pull or output.attention is None:
+    loss = margin_loss(output, labels, course.temperature)
+    if not course.pull or output.attention is None:
         return loss
     _, blocks, tokens = output.attention.shape
     down = max(1, round(math.sqrt(tokens * mask.shape[2] / mask.shape[3])))
@@ -82,20 +82,21 @@ def pulling_loss(output: Output, labels: Tensor, mask: Tensor, pull: float, temp
         return loss
     cover = F.adaptive_avg_pool2d(mask.float(), (down, tokens // down)).flatten(2)
     attacked = output._replace(attention=(output.attention * cover).sum(2, keepdim=True))
-    return loss + pull * attention_drawn(attacked, range(blocks))[:, 0]
-
-
-def saliency(attack: Attack, slope: Tensor, rows: Tensor) -> Tensor:
-    """The most that each patch could add to the loss within its bounds, were the model linear."""
-    rise = attack.high[rows] - attack.images[rows]
-    fall = attack.low[rows] - attack.images[rows]
-    return attack.threat.per_patch(torch.maximum(slope * rise, slope * fall))
+    return loss + course.pull * attention_drawn(attacked, range(blocks))[:, 0]
 
 
 def off_centre(attack: Attack) -> Tensor:
     """Each patch's squared distance from the middle, where that of an edge is 1."""
     axes = (torch.linspace(-1, 1, size // attack.threat.patch) for size in attack.images.shape[2:])
     return torch.cartesian_prod(*axes).square().sum(1).to(attack.images)
+
+
+def saliency(attack: Attack, course: Course, slope: Tensor, rows: Tensor) -> Tensor:
+    """The most that each patch could add to the loss within its bounds, were the model linear, weighted by place."""
+    rise = attack.high[rows] - attack.images[rows]
+    fall = attack.low[rows] - attack.images[rows]
+    gain = attack.threat.per_patch(torch.maximum(slope * rise, slope * fall))
+    return gain * (-course.centre * off_centre(attack)).exp()
 
 
 def levelled(attack: Attack, values: Tensor) -> Tensor:
@@ -135,7 +136,7 @@ def sieve(attack: Attack, course: Course, budgets: Tensor, start: Start, quick: 
             leaf, output = attack.look(values[rows], rows, quick or attack.model)
             slope = gradient(margin_loss(output, attack.labels[rows], course.temperature), leaf)
             momentum[rows] = course.momentum * momentum[rows] + levelled(attack, slope)
-            score[rows] = SIEVE_MEMORY * score[rows] + saliency(attack, slope, rows)
+            score[rows] = SIEVE_MEMORY * score[rows] + saliency(attack, course, slope, rows)
         place = ranks(torch.where(pool, score, -place))
     return Start(values, momentum, place)
 
@@ -160,12 +161,13 @@ def heat(attack: Attack, course: Course, field: Field, racers: int, steps: range
             if not len(rows := attack.live()):
                 return field
             stride = on_cosine(course.first_stride, course.last_stride, step / all_steps)
-            pull = course.pull * max(0, 1 - step / course.pull_steps)
-            values[rows] = stepped(attack, course, rows, values[rows], momentum[rows], mask[rows], stride)
-            aim = partial(pulling_loss, mask=mask[rows], pull=pull, temperature=course.temperature)
+            early = max(0, 1 - step / course.early_steps)
+            now = course._replace(blur=early * course.blur, pull=early * course.pull)
+            values[rows] = stepped(attack, now, rows, values[rows], momentum[rows], mask[rows], stride)
+            aim = partial(pulling_loss, mask=mask[rows], course=now)
             loss, slope = attack.probe(values[rows], rows, aim, quick)
             momentum[rows] = course.momentum * momentum[rows] + levelled(attack, slope * mask[rows])
-            score[rows] = loss if pull else score[rows].maximum(loss)  # with a pull, steps do not compare
+            score[rows] = loss if now.pull else score[rows].maximum(loss)  # with a pull, steps do not compare
     return field
 
 
@@ -173,8 +175,7 @@ def race(attack: Attack, budgets: Tensor, quick: Model | None) -> None:
     everyone = attack.live()
     _, slope = attack.probe(attack.images, everyone)
     course = ATTENTION_COURSE if attack.attentive else PLAIN_COURSE
-    promise = saliency(attack, slope, everyone) * (-course.centre * off_centre(attack)).exp()
-    start = Start(attack.images, levelled(attack, slope), ranks(promise))
+    start = Start(attack.images, levelled(attack, slope), ranks(saliency(attack, course, slope, everyone)))
 
     (racers, taken), *later_heats = course.heats
     field = heat(attack, course, line_up(attack, budgets, start, racers), racers, range(taken), quick)
