@@ -1940,13 +1940,13 @@ def solve(
 __all__ = [
     "ANY", "DDN_RADIUS", "EFFORTS", "KINDS", "NEAR", "RESNET", "TINY", "VIT", "WAVE_BATCHES", "Agent", "Answer",
     "Clock", "Crew", "Engine", "Heat", "InputError", "Judge", "Model", "OutOfTime", "Output", "Photo", "Plan",
-    "Problem", "Progress", "Settings", "Start", "Status", "Team", "View", "Weights", "Work", "add_arguments",
-    "add_member", "add_model_options", "ask", "attention_drawn", "axis_matrix", "best_of", "cell_side", "check_output",
-    "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint", "first_line",
-    "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights", "member_name",
-    "open_image", "pick", "pick_device", "pose", "preprocess", "project", "read_pixels", "read_split", "rename", "run",
-    "say", "schedule", "score_text", "search_round", "sha256", "show", "soft_margin", "solve", "stack_deltas",
-    "stop_on_signals", "whole_file", "wrong_logits",
+    "Pointwise", "Problem", "Progress", "Settings", "Start", "Status", "Team", "View", "Weights", "Work",
+    "add_arguments", "add_member", "add_model_options", "ask", "attention_drawn", "axis_matrix", "best_of", "cell_side",
+    "check_output", "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint",
+    "first_line", "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights",
+    "member_name", "open_image", "pick", "pick_device", "pose", "preprocess", "project", "read_pixels", "read_split",
+    "rename", "run", "say", "schedule", "score_text", "search_round", "sha256", "show", "soft_margin", "solve",
+    "stack_deltas", "stop_on_signals", "whole_file", "wrong_logits",
 ]  # fmt: skip
 
 

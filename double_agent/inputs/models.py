@@ -15,7 +15,7 @@ from timm.layers import Attention
 from torch import Tensor, nn
 
 from double_agent.inputs.classifier import Classifier
-from double_agent.solution import Engine, InputError, first_line
+from double_agent.solution import Engine, InputError, Pointwise, first_line
 
 RESNET_18 = "resnet18.tv_in1k"
 VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -109,6 +109,9 @@ class Network:
     def on(self, engine: Engine) -> "Network":
         placed = copy.deepcopy(self)
         placed.model.to(engine.device, memory_format=torch.channels_last if engine.quick else torch.preserve_format)
+        for layer in placed.model.modules():
+            if type(layer) is nn.Linear and engine.quick and engine.device.type == "cpu":
+                layer.__class__ = Pointwise
         placed.mean = self.mean.to(engine.device)
         placed.std = self.std.to(engine.device)
         return placed
@@ -125,6 +128,8 @@ class Network:
     def in_bfloat16(self) -> nn.Module:
         model = copy.deepcopy(self.model)
         for layer in model.modules():
+            if isinstance(layer, Pointwise):
+                layer.__class__ = nn.Linear  # type: ignore[assignment]  # its gain is in fp32 only
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 layer.to(torch.bfloat16)  # once, and not by autocast in every pass
             if isinstance(layer, Attention) and self.mean.is_cpu:
