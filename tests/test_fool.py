@@ -148,7 +148,7 @@ def test_refusals(photos, tmp_path, small, capsys):
 @given(st.integers(40, 1300), st.integers(40, 1300), st.sampled_from(["test_vit", "convnext_tiny.in12k_ft_in1k_384"]))
 def test_the_linear_view_is_timms_transform_but_for_its_rounding(width, height, name):
     image = cat().point(lambda value: 64 + value // 2).resize((width, height))
-    canvas = Canvas([image], [Victim.parse(name), Victim.parse(RESNET_18)], solution.CPU)
+    canvas = Canvas([image], [Victim.parse(name), Victim.parse(RESNET_18)], solution.Engine(solution.CPU, quick=True))
     coarse = torch.randint(-40, 40, (1, 3, 9, 9), generator=torch.Generator().manual_seed(0)) / 255
     delta = torch.nn.functional.interpolate(coarse, (canvas.height, canvas.width)).flatten(1)
     only = torch.tensor([0])

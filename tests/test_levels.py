@@ -7,6 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from double_agent import disagree
+from double_agent.pair.levels import walk_on_levels
+from double_agent.pair.search import Pixels
+from double_agent.solution import Agent, Clock, Judge, Output, pose
 
 
 @settings(max_examples=12)
@@ -38,3 +41,13 @@ def test_a_change_far_below_a_level_becomes_a_few_whole_ones():
 def test_bad_levels(levels):
     with pytest.raises(ValueError, match="levels"):
         disagree(linear(torch.eye(2), [0.0, 0.0]), None, torch.rand(1, 2), [0], levels=levels)
+
+
+def test_a_quick_form_that_is_fooled_too_soon_gives_no_false_answer():
+    image, slopes = torch.full((1, 3, 10, 10), 128 / 255), torch.linspace(1, 2, 300)
+    weights, level = torch.stack([0 * slopes, slopes]), float(slopes @ image.flatten())
+    model, quick = linear(weights, [level + 1, 0.0]), linear(weights, [level + 0.9, 0.0])
+    fool = Agent(lambda x: Output(quick(x), x), lambda x: Output(model(x), x), [Judge(model, 0.001)])
+    problem = pose(fool, fool._replace(judges=()), Pixels(image), torch.tensor([0]), Clock())
+    (answer,) = walk_on_levels(problem, 0.001 * slopes[None], 1 / 255, steps=3)
+    assert 1 < float(slopes @ answer.delta) < 1.1

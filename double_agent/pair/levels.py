@@ -67,9 +67,10 @@ def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) ->
             planes, rivals[rows] = linearise(part, delta, rivals[rows])
 
             hopeful = indices((planes.margins[:, 0] >= spare) & (delta.norm(dim=1) < norms[rows]))
-            kept = kept_margins(part[hopeful], delta[hopeful])
+            fooled, kept = judged(part[hopeful], delta[hopeful])
+            planes.margins[hopeful, 0] = planes.margins[hopeful, 0].minimum(fooled + spare)  # a quick form may err
             guarded[rows[hopeful]] |= kept < NEAR
-            better = hopeful[kept >= 0]
+            better = hopeful[(fooled >= 0) & (kept >= 0)]
             best[rows[better]] = delta[better]
             norms[rows[better]] = delta[better].norm(dim=1)
 
@@ -91,11 +92,13 @@ def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) ->
 
 
 @torch.no_grad()
-def kept_margins(problem: Problem, delta: Tensor) -> Tensor:
+def judged(problem: Problem, delta: Tensor) -> tuple[Tensor, Tensor]:
+    """The fooled model's margins and the kept one's. A model with one form has told its own in the walk's pass."""
     everyone = torch.arange(len(delta), device=delta.device)
-    asked = len(delta) and problem.keep.judges
+    fool_judges = () if problem.fool.quick is problem.fool.exact else problem.fool.judges
+    asked = len(delta) and (fool_judges or problem.keep.judges)
     inputs = problem.view.true_view(delta, problem.ids) if asked else delta
-    return ask(problem, problem.keep.judges, +1, inputs, everyone)
+    return ask(problem, fool_judges, -1, inputs, everyone), ask(problem, problem.keep.judges, +1, inputs, everyone)
 
 
 def level_round(problem: Problem, plan: Plan, answers: Sequence[Answer], levels: int, as_saved: View) -> list[Answer]:
@@ -105,7 +108,8 @@ def level_round(problem: Problem, plan: Plan, answers: Sequence[Answer], levels:
     rows = [row for row, answer in enumerate(floats) if answer.delta is not None]
     if rows:
         guarded = problem.guarded.new_tensor([answer.guarded for answer in floats])
-        part = replace(problem, view=as_saved, guarded=guarded)[problem.ids.new_tensor(rows)]
+        exact = plan not in LEVEL_STEPS  # the later rounds look for less than low precision can show
+        part = replace(problem, view=as_saved, guarded=guarded, exact=exact)[problem.ids.new_tensor(rows)]
         delta = stack_deltas([floats[row] for row in rows], like=part.low)
         found = walk_on_levels(part, delta, 1 / (levels - 1), LEVEL_STEPS.get(plan, LATER_LEVEL_STEPS))
         for row, new in zip(rows, found, strict=True):

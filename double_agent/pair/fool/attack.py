@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from PIL import Image
-from torch import Tensor
 
 from double_agent import decay, solution
 from double_agent.inputs import attention
@@ -25,6 +24,7 @@ from double_agent.solution import (
     Engine,
     InputError,
     Judge,
+    Model,
     Plan,
     Progress,
     Status,
@@ -64,12 +64,14 @@ class Pair:
 
     def agents(self, engine: Engine) -> tuple[Agent, Agent]:
         def agent(number: int, network: Network) -> Agent:
-            def model(inputs: Tensor) -> Tensor:
-                return network(unpack(inputs, self.victims, number))
+            def on_packed(model: Model) -> Model:
+                return lambda inputs: model(unpack(inputs, self.victims, number))
 
-            run = partial(attention.with_attention, model)
+            exact = partial(attention.with_attention, on_packed(network))
+            quick = partial(attention.with_attention, on_packed(network.quick))
             spare = rounds.SPARE if engine.device.type == "cpu" else rounds.GPU_SPARE
-            return Agent(run, run, [Judge(model, spare)], network.head())
+            judges = [Judge(on_packed(network), spare)]
+            return Agent(quick if engine.dtype == torch.bfloat16 else exact, exact, judges, network.head())
 
         fool, *keep = (agent(number, network) for number, network in enumerate(self.on(engine)))
         return fool, keep[0] if keep else fool._replace(judges=())  # with no judge to object, it is never guarded
@@ -100,7 +102,7 @@ class Attack:
         return state is not None and state.norm == math.inf and state.next_plan() is None
 
     def improve(self, plan: Plan, crew: Crew, status: Status, engine: Engine, samples: Sequence[Sample]) -> None:
-        view = Canvas([sample.image() for sample in samples], self.pair.victims, engine.device)
+        view = Canvas([sample.image() for sample in samples], self.pair.victims, engine)
         labels = torch.tensor([sample.label for sample in samples], device=engine.device)
         problem = pose(*self.pair.agents(engine), view, labels, crew.clock)
         answers = [self.answer(sample) for sample in samples]

@@ -12,7 +12,7 @@ from timm.data.transforms import str_to_pil_interp
 from torch import Tensor
 
 from double_agent.inputs.models import Victim
-from double_agent.solution import cell_side
+from double_agent.solution import Engine, cell_side
 
 FILTER_REACH = 3  # how far past the crop a resize may read, in the crop's pixels
 
@@ -101,9 +101,10 @@ def unpack(inputs: Tensor, victims: Sequence[Victim], number: int) -> Tensor:
 class Canvas:
     """A batch of photos, with resizing taken as linear. The first of the victims is the fooled one."""
 
-    def __init__(self, images: Sequence[Image.Image], victims: Sequence[Victim], device: torch.device) -> None:
+    def __init__(self, images: Sequence[Image.Image], victims: Sequence[Victim], engine: Engine) -> None:
         self.victims = victims
-        self.device = device
+        self.device = engine.device
+        self.dtype = engine.dtype
         self.sheets = [Sheet(image, victims[0]) for image in images]
         self.height = max(sheet.down.cells for sheet in self.sheets)
         self.width = max(sheet.across.cells for sheet in self.sheets)
@@ -117,7 +118,7 @@ class Canvas:
         matrices = [sheet.matrices(victim) for sheet in self.sheets]
         rows = torch.stack([pad_to(down, len(down), self.height) for down, _ in matrices])
         cols = torch.stack([pad_to(across, len(across), self.width) for _, across in matrices])
-        return rows.to(self.device), cols.to(self.device)
+        return rows.to(self.device, self.dtype), cols.to(self.device, self.dtype)
 
     def flatten(self, grid: Tensor) -> Tensor:
         return pad_to(grid, self.height, self.width).flatten()
@@ -131,7 +132,7 @@ class Canvas:
         return torch.stack(lows).to(self.device), torch.stack(highs).to(self.device)
 
     def quick_view(self, delta: Tensor, ids: Tensor) -> Tensor:
-        grids = delta.view(-1, 3, self.height, self.width)
+        grids = delta.to(self.dtype).view(-1, 3, self.height, self.width)
         return self.clean[ids] + pack([rows[ids, None] @ grids @ cols[ids, None].mT for rows, cols in self.lenses])
 
     def true_view(self, delta: Tensor, ids: Tensor) -> Tensor:
