@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import lru_cache, wraps
 
 import pytest
 import torch
@@ -22,6 +23,17 @@ def weights(tmp_path_factory):
     download_models(folder)
     os.environ["MODELS_DIR"] = str(folder)
     return folder
+
+
+KEPT = {name: lru_cache(4)(getattr(solution, name)) for name in ("load_models", "make_agent")}
+
+
+@pytest.fixture
+def prepared(weights, monkeypatch):
+    """The solver's models are loaded and rearranged once for many tests: that is half of a small run."""
+    for name, kept in KEPT.items():
+        plain = wraps(kept)(lambda *args, kept=kept: kept(*args))  # to the code's fingerprint, the function itself
+        monkeypatch.setattr(solution, name, plain)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ import weakref
 from functools import partial
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("standin")
@@ -60,7 +59,7 @@ def to_host(t):
 
 
 def on_device(x):
-    return isinstance(x, torch.Tensor) and x.device.type == "standin"
+    return isinstance(x, torch.Tensor) and x.device == DEVICE
 
 
 def count_waits(op, args, kwargs, tensors, target):
@@ -76,10 +75,16 @@ def count_waits(op, args, kwargs, tensors, target):
     raise RuntimeError(f"{op}: expected all tensors to be on the same device")
 
 
+def each(change, value):
+    """An operation's arguments and results nest in lists and tuples alone."""
+    return type(value)([each(change, part) for part in value]) if isinstance(value, list | tuple) else change(value)
+
+
 def run(op, *args, **kwargs):
     if op in broken:
         raise NotImplementedError(f"{op} has no kernel on standin")
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    tensors = []
+    each(lambda x: isinstance(x, torch.Tensor) and tensors.append(x), (*args, *kwargs.values()))
     target = kwargs.get("device") or DEVICE
     counts["waits"] += count_waits(op, args, kwargs, tensors, target)
     counts["operations"] += not op.is_view and "empty" not in op.__name__ and op is not aten._unsafe_view.default
@@ -100,7 +105,7 @@ def run(op, *args, **kwargs):
             return x
         return originals[id(x)][0] if id(x) in originals and op._schema.is_mutable else to_device(x)
 
-    return tree_map(up, op(*tree_map(down, args), **tree_map(down, kwargs)))
+    return each(up, op(*each(down, args), **{name: each(down, x) for name, x in kwargs.items()}))
 
 
 class StandIn(torch.Tensor):

@@ -15,7 +15,7 @@ from helpers import ROOT, SAMPLE, cats, earlier_zip, python, read_zip, run_main,
 
 from double_agent import solution
 
-pytestmark = pytest.mark.usefixtures("weights")
+pytestmark = pytest.mark.usefixtures("prepared")
 
 
 def launch_until_saved(split, out):

@@ -9,7 +9,7 @@ from helpers import SAMPLE, cat, cats, read_zip, run_main, write_zip
 from double_agent import solution
 from double_agent.cli import main
 
-pytestmark = pytest.mark.usefixtures("weights")
+pytestmark = pytest.mark.usefixtures("prepared")
 
 
 @pytest.mark.parametrize("trouble", ["no time", "a fault in every batch", "a photo is missing"])

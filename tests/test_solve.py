@@ -26,7 +26,7 @@ from PIL import Image
 from double_agent import solution
 from double_agent.scoring import PLAIN, read_whole_split
 
-pytestmark = pytest.mark.usefixtures("weights")
+pytestmark = pytest.mark.usefixtures("prepared")
 
 
 def test_the_sample_is_solved_in_every_arithmetic(solved, grader):
