@@ -11,7 +11,9 @@ from double_agent import solution
 from double_agent.contest.download import download_models
 from double_agent.scoring import IMITATIONS, Grader, mixes
 
-os.environ["OMP_WAIT_POLICY"] = "passive"  # for the workers, which share the cores: an idle thread must not spin
+# pytest's workers share the cores, so each has one thread, and an idle thread must not spin.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive")
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
@@ -23,6 +25,15 @@ def weights(tmp_path_factory):
     download_models(folder)
     os.environ["MODELS_DIR"] = str(folder)
     return folder
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    """Here, and in the processes that the test starts."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
 
 
 KEPT = {name: lru_cache(4)(getattr(solution, name)) for name in ("load_models", "make_agent")}

@@ -30,6 +30,7 @@ def solve(split, out, **options):
     return solution.solve(split, out, **{"effort": "fast", "time_limit": math.inf, "device": "standin"} | options)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_every_kind_of_round_runs_on_one_thread_and_the_graders_own_call_confirms(tmp_path, out, grader, monkeypatch):
     def brief(plan):
         return plan._replace(sinks=plan.sinks[:1], heats=tuple(heat._replace(steps=1) for heat in plan.heats))

@@ -29,11 +29,11 @@ def launch_until_saved(split, out):
 
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
-    return cats(tmp_path_factory.mktemp("many"), 4 * solution.Crew(solution.CPU, solution.Clock()).workers + 1)
+    return cats(tmp_path_factory.mktemp("many"), 2 * solution.ROOM["cpu"] + 1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_spares_the_earlier_zip_and_goes_on(many, out, number, monkeypatch):
+def test_a_stopped_run_spares_the_earlier_zip_and_goes_on(many, out, number, monkeypatch, two_threads):
     earlier = earlier_zip(out)
     process = launch_until_saved(many, out)
     process.send_signal(number)

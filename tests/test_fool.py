@@ -80,7 +80,7 @@ def test_two_models_with_other_input_sizes_and_classes_of_their_own(tmp_path):
     assert row["label_name"] == "bee (1)" and fooled != 1 == kept
 
 
-def test_awkward_files_get_a_picture_each_and_names_stay_text(photos, tmp_path, small, capsys):
+def test_awkward_files_get_a_picture_each_and_names_stay_text(photos, tmp_path, small, capsys, two_threads):
     cat().resize((90, 60)).save(photos / "a.jpg")
     cat().resize((1100, 1030)).save(photos / "=SUM(A1) $x$.jpg")
     (photos / "broken.png").write_text("no")

@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 import torchvision.transforms.functional as TF
-from helpers import CAT
+from helpers import CAT, checkpoint
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from double_agent import solution
+from double_agent.inputs.models import Network, Victim
 from double_agent.solution import Batch, Window
 
 sides = st.integers(20, 900)
@@ -71,3 +72,15 @@ def test_tf32_keeps_ten_bits_of_inputs_and_weights(modes, last_bits):
         conv.weight.fill_(value)
     result = solution.imitate_tf32(model, modes)(torch.full((1, 1, 1, 1), -value)).item()
     assert result == pytest.approx(-(1 + last_bits * 2**-10), abs=1e-5) and model[0].weight.item() == value
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_mambaout", "test_resnet"])
+def test_any_timm_model_gives_its_own_logits_and_gradient_on_the_quick_engine(tmp_path, name):
+    victim = Victim.parse(checkpoint(tmp_path, name))
+    plain = Network(victim)
+    placed = plain.on(solution.Engine(solution.CPU, quick=True))
+    images = torch.rand(2, 3, *victim.size, requires_grad=True)
+    logits = [model(images) for model in (plain, placed)]
+    slopes = [solution.gradient(values[:, 0], images) for values in logits]
+    assert any(isinstance(layer, solution.Pointwise) for layer in placed.model.modules())
+    assert torch.allclose(*logits, atol=1e-5) and (slopes[0] - slopes[1]).norm() < 0.01 * slopes[0].norm()

@@ -54,11 +54,10 @@ def test_alone_in_an_empty_folder_under_the_graders_environment(tmp_path, solved
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_callers_mode_changes_nothing(mode, out, solved):
-    threads = torch.get_num_threads()
+def test_the_callers_mode_changes_nothing(mode, out, solved, two_threads):
     with mode():
         solution.solve(SAMPLE, out, effort="fast", quiet=True)
-    assert same_tensors(out, solved.path) and torch.get_num_threads() == threads
+    assert same_tensors(out, solved.path) and torch.get_num_threads() == 2
 
 
 def test_more_effort_gives_smaller_answers(tmp_path, out, grader, monkeypatch):
@@ -69,7 +68,7 @@ def test_more_effort_gives_smaller_answers(tmp_path, out, grader, monkeypatch):
     assert successes(grader, split, out) == {2}
 
 
-def test_odd_sizes_and_saturated_photos(tmp_path, out, grader):
+def test_odd_sizes_and_saturated_photos(tmp_path, out, grader, two_threads):
     images = [cat().resize(size) for size in [(256, 256), (257, 256), (61, 47), (1900, 240), (2100, 1600)]]
     images += [Image.new("RGB", (300, 300), "black"), cat().point(lambda value: 255 * (value > 110))]
     labels = [grader.predict(solution.TF.to_tensor(image))[PLAIN][0] for image in images]

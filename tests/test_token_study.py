@@ -29,7 +29,7 @@ def rows_of(out):
         return list(csv.DictReader(file))
 
 
-def test_saved_images_break_timms_own_pipeline(tmp_path):
+def test_saved_images_break_timms_own_pipeline(tmp_path, two_threads):
     assert tokens(tmp_path, "--budget", 5, 2, "--fewest", "--save-images") == 0
     rows = rows_of(tmp_path)
     assert len(rows) == 8 and {row["model"] for row in rows} == set(cli.DEFAULT_MODELS)
