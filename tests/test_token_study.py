@@ -14,6 +14,7 @@ from double_agent import solution
 from double_agent.cli import main
 from double_agent.inputs.models import Victim
 from double_agent.tokens import attack, cli, paper, study
+from double_agent.tokens.batch import Threat
 from double_agent.tokens.results import wilson
 
 pytestmark = pytest.mark.usefixtures("weights")
@@ -175,5 +176,11 @@ def test_refusals(tmp_path, capsys, options, message):
 
 
 def test_the_papers_step_and_the_interval():
-    assert [paper.step_for(Victim.parse(name)) for name in ("resnet101d", "wide_resnet101_2", VIT)] == [0.2, 0.1, 0.1]
+    victims = [Victim.parse(name) for name in ("resnet101d", "wide_resnet101_2", VIT)]
+    assert [paper.step_for(victim, Threat()) for victim in victims] == [0.2, 0.1, 0.1]
+    steps = {
+        experiment.linf: paper.step_for(victims[2], experiment.series_key("paper")[1])
+        for experiment in paper.EXPERIMENTS
+    }
+    assert steps == {None: 0.1, 1: 0.01}
     assert wilson(10, 100) == pytest.approx((5.52, 17.44), abs=0.01)

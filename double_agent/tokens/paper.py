@@ -14,15 +14,17 @@ class Experiment(NamedTuple):
     linf: int | None = None
 
     def series_key(self, method: str) -> tuple[str, Threat]:
-        """The authors' code ignores the mixed norm, so the unclipped column reuses the plain runs."""
-        unclipped = method == "paper"
-        return method, Threat(self.patch, None if unclipped else self.linf, unclipped)
+        return method, Threat(self.patch, self.linf, unclipped=method == "paper")
+
+
+def tokens(budget: int) -> str:
+    return "1 token" if budget == 1 else f"{budget} tokens"
 
 
 EXPERIMENTS = [
-    *(Experiment(f"{budget} tokens", 16, budget) for budget in (1, 2, 5, 10, 20, 40)),
+    *(Experiment(tokens(budget), 16, budget) for budget in (1, 2, 5, 10, 20, 40)),
     *(Experiment(f"5 patches of side {patch}", patch, 5) for patch in (1, 4, 8, 16)),
-    *(Experiment(f"{budget} tokens, 1 grey level", 16, budget, 1) for budget in (1, 2, 5)),
+    *(Experiment(f"{tokens(budget)}, 1 grey level", 16, budget, 1) for budget in (1, 2, 5)),
     Experiment("256 pixels", 1, 256),
 ]
 
@@ -41,9 +43,13 @@ PRINTED = {
 TAGS = ("augreg_in21k_ft_in1k",) * 2 + ("fb_in1k",) * 2 + ("ra2_in1k", "ram_in1k", "tv_in1k", "goog_in21k_ft_in1k")
 MODELS = [f"{name}.{tag}" for name, tag in zip(PRINTED, TAGS, strict=True)]
 COLUMNS = ("paper", "race")
+MIXED_NORM_STEP = 0.01  # in the authors' exps_mixednorm.sh
 
 
-def step_for(victim: Victim) -> float:
+def step_for(victim: Victim, threat: Threat) -> float:
+    """In the authors' mixed-norm runs the bound has no effect, so only their shorter step sets them apart."""
+    if threat.unclipped and threat.linf:
+        return MIXED_NORM_STEP
     return 2 * PAPER_STEP if victim.architecture.startswith("resnet101") else PAPER_STEP
 
 

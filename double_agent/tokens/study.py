@@ -44,8 +44,8 @@ class ModelStudy:
         self.victim, self.samples, self.work, self.clock = victim, samples, work, clock
         network = Network(victim)
         self.network_on = cache(network.on)
-        code = [code_fingerprint(vars(module)) for module in (attack, batch, race, attention, decay)]
-        self.facts = network.digest, victim.config, paper.step_for(victim), code
+        code = [code_fingerprint(vars(module)) for module in (attack, batch, race, paper, attention, decay)]
+        self.facts = network.digest, victim.architecture, victim.config, code
         self.hashes = {sample: sha256(sample.path) for sample in samples}
 
     def finding(self, series: Series, sample: Sample) -> Finding:
@@ -57,8 +57,9 @@ class ModelStudy:
     def attack(
         self, engine: Engine, series: Series, crops: Tensor, labels: Tensor, tokens: list[int]
     ) -> Iterator[Outcome]:
-        started, budgets, step = time.monotonic(), labels.new_tensor(tokens), torch.tensor(paper.step_for(self.victim))
+        started, budgets = time.monotonic(), labels.new_tensor(tokens)
         network, threat = self.network_on(engine), series.threat
+        step = torch.tensor(paper.step_for(self.victim, threat))
         quick = network.quick if engine.dtype == torch.bfloat16 else None
         result = attack_batch(network, crops, labels, budgets, threat, series.method, step, self.clock, quick)
         changed = threat.changed(crops, result.images).cpu()
