@@ -11,12 +11,9 @@ view, the problem, the judges, the search and DDN. The second half runs it: mess
 models, devices, saved work, the schedule, the zip and main.
 """
 
-import gc
 import time
 
 LAUNCHED = time.monotonic()  # before the slow imports, which count against the time limit
-if __name__ == "__main__":
-    gc.disable()  # they make no garbage, and looking for it takes a fifth of their time
 
 import argparse
 import copy
@@ -55,10 +52,6 @@ import torchvision.transforms.functional as TF
 from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
-
-if __name__ == "__main__":
-    gc.freeze()
-    gc.enable()
 
 # %% Settings
 # The search runs in rounds, and a Plan says all that a round does. To tune it, change this section.

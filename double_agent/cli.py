@@ -4,13 +4,12 @@ A command's module has `add_arguments(parser)`, and `run(args)`, which gives the
 """
 
 import argparse
-import gc
 import time
 from collections.abc import Sequence
 from importlib import import_module
-from types import ModuleType
 
 from double_agent import __version__
+lazy from double_agent.solution import exit_code
 
 COMMANDS = {
     "solve": ("solution", "turn a split into a submission"),
@@ -25,22 +24,10 @@ COMMANDS = {
 }
 
 
-def import_quickly(name: str) -> ModuleType:
-    """torch's imports make no garbage, and looking for it, then and at the exit, takes over a second."""
-    gc.disable()
-    module = import_module(name)
-    if not gc.get_freeze_count():
-        gc.freeze()
-    gc.enable()
-    return module
-
-
 def run_command(name: str, argv: Sequence[str] | None = None, prog: str | None = None) -> int:
     started = time.monotonic()  # the slow imports count against a time limit
     module_name, purpose = COMMANDS[name]
-    module = import_quickly(f"double_agent.{module_name}")
-    from double_agent.solution import exit_code
-
+    module = import_module(f"double_agent.{module_name}")
     parser = argparse.ArgumentParser(prog, description=f"{purpose[0].upper()}{purpose[1:]}.")
     module.add_arguments(parser)
     parser.set_defaults(started=started)

@@ -25,7 +25,7 @@ def check_marked(path: Path, kind: str, mark: str) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with whole_file(path.resolve()) as draft:
-        draft.write_text(text, "utf-8", "replace", newline="")
+        draft.write_text(text, errors="replace", newline="")
 
 
 def as_text(cell: object) -> object:

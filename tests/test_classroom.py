@@ -59,7 +59,7 @@ def test_a_failure_names_its_miss_and_a_swap(solved, out, capsys):
 
 def test_a_report_shows_where_each_zip_lost_its_points(zips, tmp_path):
     assert main(["report", str(SAMPLE), *zips, "--out", str(tmp_path / "page.html")]) == 0
-    html = (tmp_path / "page.html").read_text("utf-8")
+    html = (tmp_path / "page.html").read_text()
     assert "&lt;b&gt;larger.zip" in html and "<b>larger" not in html
     camera = re.search(r'href="#photo-1".*', html)[0]
     assert [cell.startswith("B failed: 25.") for cell in re.findall("<td.*?>(.*?)</td>", camera)] == [0, 0, 1]

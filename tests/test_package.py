@@ -14,7 +14,7 @@ from double_agent import solution
 from double_agent.cli import COMMANDS
 
 pytestmark = pytest.mark.usefixtures("weights")
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text("utf-8"), re.DOTALL)
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text(), re.DOTALL)
 
 
 def test_the_wheel_works_beside_a_contestants_own_solution(tmp_path):
@@ -33,7 +33,7 @@ for module, _ in cli.COMMANDS.values(): importlib.import_module('double_agent.' 
 exit(sum(map(cli.main, {commands})))"""
     done = python("-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert done.returncode == 0, done.stderr
-    assert "def search_round" in (tmp_path / "solution.ipynb").read_text("utf-8")
+    assert "def search_round" in (tmp_path / "solution.ipynb").read_text()
 
 
 def test_a_checkout_never_runs_another_solution_in_the_working_folder(tmp_path):
@@ -44,7 +44,7 @@ def test_a_checkout_never_runs_another_solution_in_the_working_folder(tmp_path):
 
 
 def test_the_package_takes_only_what_the_solution_declares():
-    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "double_agent").rglob("*.py")]
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "double_agent").rglob("*.py")]
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     taken = {alias.name for node in imports if node.module == "double_agent.solution" for alias in node.names}
     assert taken | {"add_arguments", "run"} == set(solution.__all__)
@@ -56,13 +56,14 @@ def test_help_does_not_import_torch():
     assert all(command in done.stdout for command in COMMANDS)
 
 
-def test_requirements_agree_with_the_package():
-    requirements = {line for line in (ROOT / "requirements.txt").read_text().splitlines() if line[0] != "#"}
-    scripts = [ROOT / "solution.py", ROOT / "double_agent" / "contest" / "download.py"]
-    imported = {name for path in scripts for name in re.findall(r"^(?:import|from) (\w+)", path.read_text(), re.M)}
-    needed = {name.replace("PIL", "pillow") for name in imported - sys.stdlib_module_names - {"double_agent"}}
-    assert {line.split(">")[0] for line in requirements} == needed
-    assert requirements <= set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+def test_the_requirements_are_the_lone_files_and_the_package_has_them_too():
+    def names(lines):
+        return {line.split(">")[0] for line in lines if line[0] != "#"}
+
+    imported = set(re.findall(r"^(?:import|from) (\w+)", (ROOT / "solution.py").read_text(), re.M))
+    needed = {name.replace("PIL", "pillow") for name in imported - sys.stdlib_module_names}
+    assert names((ROOT / "requirements.txt").read_text().splitlines()) == needed
+    assert needed <= names(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
 
 
 @pytest.mark.parametrize("number", range(5))

@@ -141,7 +141,7 @@ def test_models_in_training_are_attacked_in_evaluation_mode_and_left_as_they_wer
         result = disagree(wrap(model), None, images.clone(), labels.clone(), effort="fast")
     assert result.success.all() and torch.equal(result.perturbations, expected.perturbations)
     assert [m.training for m in model] == modes and torch.equal(torch.get_rng_state(), random_state)
-    assert all(map(torch.equal, model.state_dict().values(), reference.state_dict().values()))
+    assert all(map(torch.equal, model.state_dict().values(), reference.state_dict().values(), strict=True))
     assert all(p.requires_grad and p.grad is None for p in model.parameters())
     assert torch.backends.cudnn.allow_tf32
 

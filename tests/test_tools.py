@@ -46,7 +46,7 @@ def test_the_report_puts_failures_first_and_keeps_names_as_text(tmp_path, solved
     del tensors["1_b.pt"]
     path, page = write_zip(tmp_path / "<img src=x>{{7*7}}.zip", tensors), tmp_path / "report.html"
     assert main(["report", str(SAMPLE), str(path), "--out", str(page)]) == 0
-    html = page.read_text("utf-8")
+    html = page.read_text()
     assert re.findall("<h3>(.*)</h3>", html) == ["Photo 1: tripod (872)", "Photo 0: Egyptian cat (285)"]
     assert "&lt;img src=x&gt;{{7*7}}.zip" in html and "missing; counts as zeros" in html
     assert set(re.findall('src="(.{5})', html)) == {"data:"}

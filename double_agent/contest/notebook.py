@@ -23,7 +23,7 @@ summary = make_submission_zip(time_limit=600 - 30)"""
 
 def make_notebook() -> nbformat.NotebookNode:
     """Each `# %% Title` section becomes a text cell, from the comment under the title, and a code cell."""
-    head, *sections = re.split(r"^# %% ", Path(solution.__file__).read_text("utf-8"), flags=re.MULTILINE)
+    head, *sections = re.split(r"^# %% ", Path(solution.__file__).read_text(), flags=re.MULTILINE)
     _, docstring, imports = head.split('"""', 2)
     cells = [new_markdown_cell(f"# {docstring.strip()}"), new_code_cell(imports.strip())]
     for section in sections[:-1]:  # the last is the command line, which would read the kernel's arguments

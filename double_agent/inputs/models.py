@@ -41,7 +41,7 @@ class Victim:
     classes: int
 
     @classmethod
-    def parse(cls, spec: str) -> "Victim":
+    def parse(cls, spec: str) -> Victim:
         name, _, checkpoint = spec.partition("=")
         try:
             config = timm.models.get_pretrained_cfg(name)
@@ -106,7 +106,7 @@ class Network:
         except ValueError as error:
             raise InputError(f"cannot attack {victim.spec}: {error}") from error
 
-    def on(self, engine: Engine) -> "Network":
+    def on(self, engine: Engine) -> Network:
         placed = copy.deepcopy(self)
         placed.model.to(engine.device, memory_format=torch.channels_last if engine.quick else torch.preserve_format)
         for layer in placed.model.modules():

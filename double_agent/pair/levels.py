@@ -88,7 +88,7 @@ def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) ->
                 delta = delta[again]
             if not len(rows):
                 break
-    return list(map(Answer, best.cpu(), norms.tolist(), guarded.tolist()))
+    return list(map(Answer, best.cpu(), norms.tolist(), guarded.tolist(), strict=True))
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ class Span(NamedTuple):
     cell: int
 
     @classmethod
-    def seen(cls, size: int, resized: int, crop: int, cell: int) -> "Span":
+    def seen(cls, size: int, resized: int, crop: int, cell: int) -> Span:
         half = (crop / 2 + FILTER_REACH) * size / resized + FILTER_REACH
         return cls(size, max(0, int(size / 2 - half)), min(size, math.ceil(size / 2 + half)), cell)
 
