@@ -176,7 +176,7 @@ def test_refusals(tmp_path, capsys, options, message):
 
 
 def test_the_papers_step_and_the_interval():
-    victims = [Victim.parse(name) for name in ("resnet101d", "wide_resnet101_2", VIT)]
+    victims = [Victim.parse(name) for name in ("resnet50", "resnet101d", VIT)]
     assert [paper.step_for(victim, Threat()) for victim in victims] == [0.2, 0.1, 0.1]
     steps = {
         experiment.linf: paper.step_for(victims[2], experiment.series_key("paper")[1])

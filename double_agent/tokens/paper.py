@@ -44,13 +44,14 @@ TAGS = ("augreg_in21k_ft_in1k",) * 2 + ("fb_in1k",) * 2 + ("ra2_in1k", "ram_in1k
 MODELS = [f"{name}.{tag}" for name, tag in zip(PRINTED, TAGS, strict=True)]
 COLUMNS = ("paper", "race")
 MIXED_NORM_STEP = 0.01  # in the authors' exps_mixednorm.sh
+RESNET_50_STEP = 0.2  # in their exps_maxpatch.sh. The paper's text gives it to ResNet-101 instead
 
 
 def step_for(victim: Victim, threat: Threat) -> float:
     """In the authors' mixed-norm runs the bound has no effect, so only their shorter step sets them apart."""
     if threat.unclipped and threat.linf:
         return MIXED_NORM_STEP
-    return 2 * PAPER_STEP if victim.architecture.startswith("resnet101") else PAPER_STEP
+    return RESNET_50_STEP if victim.architecture == "resnet50" else PAPER_STEP
 
 
 def printed(victim: Victim) -> list[str]:
