@@ -164,6 +164,11 @@ def contest_score(successes: int, photos: int, mean_norm: float) -> float:
     return 100 * successes / (2 * photos) * penalty_factor
 
 
+def from_levels(levels: Tensor, top: int = 255) -> Tensor:
+    """Grey levels as values in [0, 1]. CUDA divides by a plain number inexactly, so the divisor is a tensor."""
+    return levels / levels.new_full((), top, dtype=torch.float32)
+
+
 def preprocess(images: Iterable[Tensor]) -> Tensor:
     """The grader's own pipeline, after its clamp. The images may differ in size."""
     crops = [TF.center_crop(TF.resize(image, [RESIZE], antialias=True), [CROP]) for image in images]
@@ -212,8 +217,8 @@ class Window:
 
     def box(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """How far each cell may fall and rise before one of its pixels leaves [0, 1]."""
-        darkest = self.cells(pixels).amin(2).amin(3) / 255
-        brightest = self.cells(pixels).amax(2).amax(3) / 255
+        darkest = from_levels(self.cells(pixels).amin(2).amin(3))
+        brightest = from_levels(self.cells(pixels).amax(2).amax(3))
         return -darkest * self.cell, (1 - brightest) * self.cell
 
     def add(self, grid: Tensor, image: Tensor) -> Tensor:
@@ -234,7 +239,7 @@ class Batch:
         joined = torch.cat([pixels.flatten() for pixels in photos]).to(device)  # one transfer serves them all
         parts = joined.split([pixels.numel() for pixels in photos])
         self.photos = [part.view(pixels.shape) for part, pixels in zip(parts, photos, strict=True)]
-        self.clean = preprocess(pixels / 255 for pixels in self.photos)
+        self.clean = preprocess(map(from_levels, self.photos))
         self.std = self.clean.new_tensor(STD).view(3, 1, 1)
 
     def flatten(self, grid: Tensor) -> Tensor:
@@ -261,7 +266,7 @@ class Batch:
         """What the grader's models would see, to the last bit."""
 
         def perturbed(row: Tensor, photo: int) -> Tensor:
-            return self.windows[photo].add(self.unflatten(row, photo), self.photos[photo] / 255).clamp_(0, 1)
+            return self.windows[photo].add(self.unflatten(row, photo), from_levels(self.photos[photo])).clamp_(0, 1)
 
         return preprocess(map(perturbed, delta, ids.tolist()))
 
@@ -1637,7 +1642,7 @@ def run_ddn(run: Run, models: Sequence[nn.Module], crew: Crew, asked: int, **rec
         return min(asked, max(int(seconds / step_seconds[-1]) - DDN_OVERHEAD, DDN_OVERHEAD))
 
     def job(pair: Sequence[Task], photos_left: int, engine: Engine, _: object) -> None:
-        image = pair[0].pixels().to(engine.device) / 255
+        image = from_levels(pair[0].pixels().to(engine.device))
         label = pair[0].photo.label
         attack = partial(ddn_on_photo, image, label, placed(engine.device), run.clock, **recipe)
         steps = afford(attack, run.clock.left() / photos_left)
@@ -1936,7 +1941,8 @@ __all__ = [
     "Pointwise", "Problem", "Progress", "Settings", "Start", "Status", "Team", "View", "Weights", "Work",
     "add_arguments", "add_member", "add_model_options", "ask", "attention_drawn", "axis_matrix", "best_of", "cell_side",
     "check_output", "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint",
-    "first_line", "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights",
+    "first_line", "from_levels",
+    "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights",
     "member_name", "open_image", "pick", "pick_device", "pose", "preprocess", "project", "read_pixels", "read_split",
     "rename", "run", "say", "schedule", "score_text", "search_round", "sha256", "show", "soft_margin", "solve",
     "stack_deltas", "stop_on_signals", "whole_file", "wrong_logits",

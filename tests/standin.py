@@ -1,4 +1,4 @@
-"""A device, "standin", that computes on the CPU but has CUDA's rules on mixing devices.
+"""A device, "standin", that computes on the CPU but has CUDA's rules on mixing devices and on division.
 
 It counts operations, waits for the host and bytes, and can lack a kernel or run out of memory. It says nothing of
 real kernels. It uses torch's private hooks, which cannot be undone, so its tests have a process of their own.
@@ -18,6 +18,7 @@ torch.standin.get_amp_supported_dtype = lambda: [torch.bfloat16]
 DEVICE = torch.device("standin", 0)
 aten = torch.ops.aten
 INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
+BY_RECIPROCAL = {aten.div.Tensor: aten.mul.Tensor, aten.div_.Tensor: aten.mul_.Tensor}
 READING = {aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default}
 
 counts = collections.Counter()  # of "operations" and "waits"
@@ -83,6 +84,8 @@ def each(change, value):
 def run(op, *args, **kwargs):
     if op in broken:
         raise NotImplementedError(f"{op} has no kernel on standin")
+    if op in BY_RECIPROCAL and not on_device(args[1]):  # CUDA divides by a number so: 126 of the 256 levels differ
+        op, args = BY_RECIPROCAL[op], (args[0], float(1 / torch.as_tensor(args[1], dtype=torch.float32)))
     tensors = []
     each(lambda x: isinstance(x, torch.Tensor) and tensors.append(x), (*args, *kwargs.values()))
     target = kwargs.get("device") or DEVICE

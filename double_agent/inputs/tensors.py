@@ -7,6 +7,8 @@ import torchvision.transforms.functional as TF
 from PIL import Image
 from torch import Tensor, nn
 
+from double_agent.solution import from_levels
+
 ROUNDING = 1e-5  # a resize can leave white this far above 1
 FLOATS = (torch.float32, torch.float64)
 
@@ -46,4 +48,5 @@ def checked_labels(labels: Any, images: Tensor) -> Tensor:
 
 
 def to_levels(images: Tensor, levels: int = 256) -> Tensor:
-    return (images * (levels - 1)).round() / (levels - 1)
+    """The nearest images with this many grey levels, to the same last bit on every device."""
+    return from_levels((images * (levels - 1)).round(), levels - 1)
