@@ -498,11 +498,6 @@ def linearise(problem: Problem, delta: Tensor, rivals: Tensor) -> tuple[Planes, 
     return Planes(delta, torch.stack(margins, 1).detach(), torch.stack(normals, 1)), rivals
 
 
-def apply(matrices: Tensor, vectors: Tensor) -> Tensor:
-    """Each row's matrix times its vector."""
-    return (matrices @ vectors[:, None].mT).squeeze(2)
-
-
 def least_weights(slopes: Tensor, needed: Tensor) -> Tensor:
     """The least weights >= 0 with slopes @ weights >= needed, for one plane or two."""
     own = slopes.diagonal(dim1=1, dim2=2) + TINY
@@ -525,10 +520,12 @@ def project(problem: Problem, target: Tensor, planes: Planes, aim: float) -> Ten
     free = target
     for _ in range(NEWTON_STEPS):
         point = free.clamp(problem.low, problem.high)
-        shortfall = aim - planes.margins - apply(planes.normals, point - planes.origin)
+        change = planes.normals @ (point - planes.origin)[:, None].mT
+        shortfall = aim - planes.margins - change.squeeze(2)
         movable = torch.eq(point, free, out=torch.empty_like(point))  # a clamped value does not follow the weights
         slopes = (planes.normals * movable[:, None]) @ planes.normals.mT
-        weights = least_weights(slopes, shortfall.nan_to_num(0, 0, 0) + apply(slopes, weights))
+        gained = (slopes * weights[:, None]).sum(2)
+        weights = least_weights(slopes, shortfall.nan_to_num(0, 0, 0) + gained)
         free = target
         for normal, weight in zip(planes.normals.unbind(1), weights.unbind(1), strict=True):
             free = free.addcmul(normal, weight[:, None])
@@ -951,6 +948,7 @@ def read_split(folder: Path) -> tuple[list[Photo], list[str]]:
 
 CPU = torch.device("cpu")
 VIT_LATE_BLOCK = 6  # `rank` stops its backward passes here. Any later, and it ranks worse
+LAST_TOKENS = 2  # in the ViT's last block. One would do, but for its backward pass a GPU would need a C compiler
 
 
 class Weights(NamedTuple):
@@ -1059,8 +1057,8 @@ def quick_vit(vit: Any, dtype: torch.dtype) -> Callable[[Tensor], Output]:
                 features = x
             query, key, value = block.attn.qkv(block.norm1(x)).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)
             if block is blocks[-1]:  # only the class token reaches the head
-                x = x[:, :1]
-                query = query[:, :, :1]
+                x = x[:, :LAST_TOKENS]
+                query = query[:, :, :LAST_TOKENS]
             weights = (block.attn.scale * query @ key.mT).softmax(-1)
             attention.append(weights[:, :, 0, 1:])
             x = x + block.attn.proj((weights @ value).transpose(1, 2).flatten(2))

@@ -23,6 +23,7 @@ def like_cuda(monkeypatch):
     native = solution.has_bfloat16(solution.CPU)
     monkeypatch.setattr(solution, "has_bfloat16", lambda device: native)
     gc.collect()
+    yield
     standin.reset()
 
 

@@ -21,13 +21,14 @@ INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, 
 BY_RECIPROCAL = {aten.div.Tensor: aten.mul.Tensor, aten.div_.Tensor: aten.mul_.Tensor}
 READING = {aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default}
 
-counts = collections.Counter()  # of "operations" and "waits"
+counts = collections.Counter()  # of "operations", "waits" and "compilations"
 convolutions = []  # (thread, input's shape, whether it is contiguous, cuDNN's precision)
 memory = {"now": 0, "peak": 0, "limit": math.inf}
 broken = set()  # operations that raise, as a missing kernel would
 
 
 def reset():
+    assert not counts.pop("compilations", 0), "this would need a C compiler on a GPU"
     for record in (counts, convolutions, broken):
         record.clear()
     memory.update(peak=memory["now"], limit=math.inf)
@@ -84,6 +85,8 @@ def each(change, value):
 def run(op, *args, **kwargs):
     if op in broken:
         raise NotImplementedError(f"{op} has no kernel on standin")
+    if op is aten.bmm.default and args[0].shape[2] == 1:  # torch's CUDA compiles a Triton kernel for an outer product
+        counts["compilations"] += 1
     if op in BY_RECIPROCAL and not on_device(args[1]):  # CUDA divides by a number so: 126 of the 256 levels differ
         op, args = BY_RECIPROCAL[op], (args[0], float(1 / torch.as_tensor(args[1], dtype=torch.float32)))
     tensors = []
