@@ -12,7 +12,7 @@ from PIL import Image
 
 from double_agent import solution
 from double_agent.cli import main
-from double_agent.inputs.models import Victim
+from double_agent.inputs.models import RESNET_18, Victim
 from double_agent.tokens import attack, cli, paper, study
 from double_agent.tokens.batch import Threat
 from double_agent.tokens.results import wilson
@@ -44,6 +44,7 @@ def test_saved_images_break_timms_own_pipeline(tmp_path, two_threads):
                 assert (image != clean).view(3, 14, 16, 14, 16).any(4).any(2).any(0).sum() <= int(most)
                 assert model(image[None]).argmax() != int(row["label"])
                 assert path != row["image"] or row["led_to"].endswith(f"({model(image[None]).argmax()})")
+    assert {row["model"]: row["course"] for row in rows} == {RESNET_18: "sieve", VIT: "attention"}
     assert all(row["passes"] == "0" and row["broken"] == "1" for row in rows if row["budget"] == "5")
     assert {path.name for path in tmp_path.iterdir()} == {
         "attacks.csv",

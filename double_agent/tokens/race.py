@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from double_agent.decay import on_cosine
+from double_agent.inputs.attention import grid_of
 from double_agent.solution import Model, Output, attention_drawn, gradient
 from double_agent.tokens.batch import Attack, margin_loss, ranks
 
@@ -77,10 +78,7 @@ def pulling_loss(output: Output, labels: Tensor, mask: Tensor, course: Course) -
     if not course.pull or output.attention is None:
         return loss
     _, blocks, tokens = output.attention.shape
-    down = max(1, round(math.sqrt(tokens * mask.shape[2] / mask.shape[3])))
-    if tokens % down:  # the tokens do not tile this input
-        return loss
-    cover = F.adaptive_avg_pool2d(mask.float(), (down, tokens // down)).flatten(2)
+    cover = F.adaptive_avg_pool2d(mask.float(), grid_of(tokens, mask)).flatten(2)
     attacked = output._replace(attention=(output.attention * cover).sum(2, keepdim=True))
     return loss + course.pull * attention_drawn(attacked, range(blocks))[:, 0]
 

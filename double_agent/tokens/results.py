@@ -30,6 +30,11 @@ class Cell(NamedTuple):
     rows: list[Row]
 
     @property
+    def method(self) -> str:
+        course = self.rows[0]["course"]
+        return self.series.title + f" ({course})" * bool(course)
+
+    @property
     def standing(self) -> int:
         return sum(not row["broken"] for row in self.rows)
 
@@ -121,6 +126,7 @@ def collect(
                 "image": save_image(finding, f"budget{budget}", outcome, out) if save_images else "",
                 "source": source_of(sample),
                 "led_to": classes[outcome["led_to"]] if outcome["broken"] else "",
+                "course": outcome["course"],
             }
             cells.setdefault((victim.spec, series, budget), Cell(victim, series, budget, [])).rows.append(row | fewest)
     return list(cells.values()), unfinished
@@ -131,7 +137,7 @@ def accuracy_table(cells: Sequence[Cell]) -> str:
     rows = [
         [
             cell.victim.spec,
-            cell.series.title,
+            cell.method,
             str(cell.series.threat.patch),
             str(cell.victim.tokens(cell.budget)),
             str(cell.series.threat.linf or "-"),

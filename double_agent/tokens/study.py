@@ -44,6 +44,7 @@ class ModelStudy:
         self.victim, self.samples, self.work, self.clock = victim, samples, work, clock
         network = Network(victim)
         self.network_on = cache(network.on)
+        self.attentive = attention.with_attention(network, torch.zeros(1, 3, *victim.size)).attention is not None
         code = [code_fingerprint(vars(module)) for module in (attack, batch, race, paper, attention, decay)]
         self.facts = network.digest, victim.architecture, victim.config, code
         self.hashes = {sample: sha256(sample.path) for sample in samples}
@@ -75,6 +76,7 @@ class ModelStudy:
                 "clean_correct": bool(clean_correct),
                 "broken": bool(broken),
                 "changed": int(count),
+                "course": "" if series.method == "paper" else "attention" if self.attentive else "sieve",
                 "passes": int(passes),
                 "seconds": seconds_a_pass * int(passes),
                 "image": kept.clone() if broken else None,
