@@ -1166,17 +1166,21 @@ Job = Callable[[Engine, Sequence[Any]], None]
 
 
 def pick_device(name: str | None) -> torch.device:
-    """The named device, or else the best one that works."""
-    best = "mps" if torch.backends.mps.is_available() else "cpu"
-    if torch.cuda.is_available():
-        best = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    """The named device, or else the best one that works. Under torchrun, each rank has a GPU of its own."""
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        return (torch.empty(1, device=name) if name else torch.zeros(1, device=best)).device
+        if (name or best) == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        return (torch.empty(1, device=name) if name else torch.zeros(1, device=best)).device  # zeros need a kernel
     except (RuntimeError, AssertionError, ImportError) as error:
         if name:
             raise InputError(f"cannot use the device {name}: {first_line(error)}") from error
         say(f"warning: going on with the CPU, since {best} failed: {first_line(error)}")
         return CPU
+
+
+def usual_room(device: torch.device) -> int:
+    return ROOM.get(device.type, GPU_ROOM)
 
 
 def first_line(error: BaseException) -> str:
@@ -1194,15 +1198,17 @@ class Crew:
     thread, and they are outside the caller's `no_grad`, `inference_mode` and autocast.
     """
 
-    def __init__(self, device: torch.device, clock: Clock) -> None:
+    def __init__(self, device: torch.device, clock: Clock, room_on: Callable[[torch.device], int] = usual_room) -> None:
         self.clock = clock
+        self.room_on = room_on
         self.say_once = cache(say)
         self.faults: list[tuple[Any, str]] = []
         self.engines = list(dict.fromkeys(Engine(where, quick) for where in (device, CPU) for quick in (True, False)))
-        self.room = ROOM.get(device.type, GPU_ROOM)
+        self.room = room_on(device)
         self.threads = torch.get_num_threads()
         self.workers = min(self.threads, MOST_WORKERS) if device == CPU else 1
-        self.pool = ThreadPoolExecutor(self.workers)
+        own_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None  # it is set by thread
+        self.pool = ThreadPoolExecutor(self.workers, initializer=own_gpu)
 
     def __enter__(self) -> Self:
         return self
@@ -1273,7 +1279,7 @@ class Crew:
             say(f"warning: going on with {engine}, since {engines[0].device} failed on the quicker path: {cause}")
             if not (too_large and item.places > 1):  # else only this photo needs the plainer engine
                 self.engines = engines[engines.index(engine) :]
-                self.room = ROOM.get(engine.device.type, GPU_ROOM)
+                self.room = self.room_on(engine.device)
 
 
 # %% Saved work
@@ -1934,7 +1940,8 @@ def solve(
 
 # What the double_agent package may use.
 __all__ = [
-    "ANY", "DDN_RADIUS", "EFFORTS", "KINDS", "NEAR", "RESNET", "TINY", "VIT", "WAVE_BATCHES", "Agent", "Answer",
+    "ANY", "CPU",
+    "DDN_RADIUS", "EFFORTS", "KINDS", "NEAR", "RESNET", "TINY", "VIT", "WAVE_BATCHES", "Agent", "Answer",
     "Clock", "Crew", "Engine", "Heat", "InputError", "Judge", "Model", "OutOfTime", "Output", "Photo", "Plan",
     "Pointwise", "Problem", "Progress", "Settings", "Start", "Status", "Team", "View", "Weights", "Work",
     "add_arguments", "add_member", "add_model_options", "ask", "attention_drawn", "axis_matrix", "best_of", "cell_side",
@@ -1943,7 +1950,7 @@ __all__ = [
     "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights",
     "member_name", "open_image", "pick", "pick_device", "pose", "preprocess", "project", "read_pixels", "read_split",
     "rename", "run", "say", "schedule", "score_text", "search_round", "sha256", "show", "soft_margin", "solve",
-    "stack_deltas", "stop_on_signals", "whole_file", "wrong_logits",
+    "stack_deltas", "stop_on_signals", "usual_room", "whole_file", "wrong_logits",
 ]  # fmt: skip
 
 

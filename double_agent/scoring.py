@@ -1,23 +1,26 @@
 """The official score, from the unmodified models and torchvision's own pipeline."""
 
+import copy
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import permutations
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from double_agent.contest.submission import Submission
 from double_agent.inputs.classes import class_name
 from double_agent.solution import (
+    CPU,
     KINDS,
     InputError,
     Photo,
     contest_score,
+    first_line,
     imitate_tf32,
     lead,
     load_models,
@@ -27,6 +30,7 @@ from double_agent.solution import (
     preprocess,
     read_pixels,
     read_split,
+    say,
     score_text,
 )
 
@@ -115,19 +119,33 @@ class Grader:
     """Batches of one, with torch's default arithmetic: on CUDA that is real TF32, as in the official grader."""
 
     def __init__(self, models: str | Path | None = None, device: str | None = None, **imitations: list[str]) -> None:
-        self.device = pick_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        pair = load_models(models, self.device)
-        self.models = {PLAIN: list(pair)}
+        self.device = pick_device(device or (None if torch.cuda.is_available() else "cpu"))  # never MPS, unless named
+        pair = load_models(models, CPU)
+        self.on_cpu = {PLAIN: list(pair)}  # where a broken device cannot spoil them
         for name, modes in imitations.items():
-            self.models[name] = [imitate_tf32(model, modes) for model in pair]
+            self.on_cpu[name] = [imitate_tf32(model, modes) for model in pair]
+
+    @cached_property
+    def models(self) -> dict[str, list[nn.Module]]:
+        """By arithmetic, ResNet-18 and ViT-Tiny."""
+        if self.device == CPU:
+            return self.on_cpu
+        return {name: [model.to(self.device) for model in pair] for name, pair in copy.deepcopy(self.on_cpu).items()}
 
     @torch.no_grad()
     def opinions(self, image: Tensor, label: int = 0) -> dict[str, tuple[Opinion, ...]]:
-        """By arithmetic, ResNet-18's and ViT-Tiny's."""
-        inputs = preprocess([image.to(self.device).clamp(0, 1)])
-        return {
-            name: tuple(opinion(model(inputs).cpu(), label) for model in pair) for name, pair in self.models.items()
-        }
+        """By arithmetic, ResNet-18's and ViT-Tiny's. If the device fails, the CPU takes over."""
+        try:
+            inputs = preprocess([image.to(self.device).clamp(0, 1)])
+            logits = {name: [model(inputs).cpu() for model in pair] for name, pair in self.models.items()}
+        except RuntimeError as error:
+            if self.device == CPU:
+                raise
+            say(f"warning: going on with the CPU, since {self.device} failed: {first_line(error)}")
+            self.device = CPU
+            self.models = self.on_cpu
+            return self.opinions(image, label)
+        return {name: tuple(opinion(values, label) for values in pair) for name, pair in logits.items()}
 
     def predict(self, image: Tensor) -> dict[str, list[int]]:
         """By arithmetic, the two classes."""

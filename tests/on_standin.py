@@ -14,7 +14,6 @@ from double_agent.cli import main
 from double_agent.pair import orbit
 
 pytestmark = pytest.mark.usefixtures("weights")
-ON = ["--device", "standin"]
 
 
 @pytest.fixture(autouse=True)
@@ -106,6 +105,20 @@ def test_the_other_commands(tmp_path, out, solved, capsys):
     assert "going on with" not in printed.err and f"score: {solved.score:.3f}" in printed.out, printed.err
     with (tmp_path / "tokens" / "attacks.csv").open() as file:
         assert [row["broken"] for row in csv.DictReader(file)] == ["1"] * 4
+
+
+@pytest.mark.parametrize("command", ["evaluate", "split", "report"])
+def test_a_device_with_no_kernels_is_left_for_the_cpu(tmp_path, solved, capsys, command):
+    standin.broken.add(standin.aten.clamp.default)
+    arguments = {
+        "evaluate": [SAMPLE, solved.path],
+        "split": [SAMPLE / "images", tmp_path / "split"],
+        "report": [SAMPLE, solved.path, "--out", tmp_path / "report.html"],
+    }
+    assert main([command, *map(str, arguments[command]), "--device", "standin"]) == 0
+    printed = capsys.readouterr()
+    assert printed.err.count("going on with the CPU") == 1
+    assert ("2 of 2 photos" if command == "split" else f"score: {solved.score:.3f}") in printed.out
 
 
 def test_the_benchmarks_baselines(tmp_path, out, grader):

@@ -1,6 +1,7 @@
 """Faults of a device cost speed and not score, and nothing else is passed off as one."""
 
 from collections import namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,14 +14,14 @@ Item = namedtuple("Item", ["number", "places"], defaults=[1])
 GPU = torch.device("meta")
 
 
-def run(job, items):
+def run(job, items, *room_on):
     done = []
 
     def recorded(engine, batch):
         job(engine, batch)
         done.append((engine, [item.number for item in batch]))
 
-    with Crew(GPU, Clock()) as crew:
+    with Crew(GPU, Clock(), *room_on) as crew:
         return crew.run([(recorded, batch) for batch in crew.pack(items)]), done, crew
 
 
@@ -55,14 +56,15 @@ def test_only_the_photo_that_is_too_large_leaves_the_gpu():
     assert done == [(Engine(CPU, True), [0]), (Engine(GPU, True), [1])]
 
 
-def test_a_broken_gpu_hands_over_in_the_cpus_batches(capsys):
+@pytest.mark.parametrize(("room_on", "size"), [(solution.usual_room, 4), (lambda _: 2, 2), (lambda _: 8, 8)])
+def test_a_broken_gpu_hands_over_in_the_cpus_batches_or_the_users(capsys, room_on, size):
     def job(engine, batch):
         if engine.device == GPU:
             raise RuntimeError("no kernel image is available")
 
-    faults, done, _ = run(job, map(Item, range(64)))
+    faults, done, _ = run(job, map(Item, range(64)), room_on)
     assert [number for _, batch in done for number in batch] == list(range(64)) and not faults
-    assert max(len(batch) for _, batch in done) == 4 and capsys.readouterr().err.count("path: no kernel image") == 1
+    assert max(len(batch) for _, batch in done) == size and capsys.readouterr().err.count("path: no kernel image") == 1
 
 
 @pytest.mark.parametrize(("error", "ours"), [(InputError("truncated"), False), (KeyError("oops"), True)])
@@ -81,6 +83,22 @@ def test_a_gpu_that_cannot_start_is_left_for_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.ones(1) @ torch.ones(2))
     assert solution.pick_device(None) == CPU and "going on with the CPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "chosen"), [(None, [1]), ("cuda", [1]), ("cuda:0", [])])
+def test_each_rank_takes_its_own_gpu(monkeypatch, name, chosen):
+    calls = []
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    for factory in ("empty", "zeros"):
+        monkeypatch.setattr(torch, factory, lambda *_, device: SimpleNamespace(device=torch.device(device)))
+    device = solution.pick_device(name)
+    assert calls == chosen
+    with Crew(device, Clock()) as crew:
+        crew.run([(lambda *_: calls.append("work"), [Item(0)])])
+    assert calls == [*chosen, device, "work"]
 
 
 def test_true_fp32_leaves_torchs_settings_as_they_were():

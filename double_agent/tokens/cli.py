@@ -138,8 +138,8 @@ def run(args: argparse.Namespace) -> int:
     clock = Clock()
     team = Team(clock)
     status = Status(args.quiet or team.rank > 0)
-    with stop_on_signals(clock), team, Work(args.out / "attacks.work", team.rank) as work, Crew(device, clock) as crew:
-        crew.room = args.batch_size or (CPU_BATCH if device.type == "cpu" else GPU_BATCH)
+    crew = Crew(device, clock, lambda where: args.batch_size or (CPU_BATCH if where.type == "cpu" else GPU_BATCH))
+    with stop_on_signals(clock), team, Work(args.out / "attacks.work", team.rank) as work, crew:
         if not args.quiet:
             say(f"attacking on {crew.engines[0]}")
         for victim in victims:

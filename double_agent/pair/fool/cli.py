@@ -27,6 +27,7 @@ from double_agent.solution import (
     say,
     show,
     stop_on_signals,
+    usual_room,
 )
 from double_agent.table import table
 
@@ -127,8 +128,8 @@ def run(args: argparse.Namespace) -> int:
     clock = Clock(args.started + args.time_limit - EXIT_SECONDS)
     status = Status(args.quiet)
     work = Work(args.out / "results.work")
-    with stop_on_signals(clock), work, Crew(device, clock) as crew, convolutions_in("ieee"):
-        crew.room = min(crew.room, GPU_BATCH)
+    crew = Crew(device, clock, lambda where: min(usual_room(where), GPU_BATCH))
+    with stop_on_signals(clock), work, crew, convolutions_in("ieee"):
         if not args.quiet:
             say(f"attacking on {crew.engines[0]}")
         started = time.monotonic()
