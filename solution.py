@@ -27,6 +27,7 @@ import re
 import select
 import signal
 import sys
+import tarfile
 import threading
 import traceback
 import zipfile
@@ -970,6 +971,8 @@ VIT = Weights(
     "fecf81b492bd13ee7a5297cb74d1d417aac8bf7e1b7d96aed89c4691984587ed",
     53.862,
 )
+OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+OLD_MAGIC_BYTES = 32  # a file in torch's old format has that number this near its start
 GET_WEIGHTS = "Run `python download_models.py DIR` on a machine with network, and set MODELS_DIR to that folder."
 
 
@@ -998,6 +1001,17 @@ def find_weights(weights: Weights, folder: str | Path | None) -> Path:
     return found[0] if found else download(weights)
 
 
+def refuse_old_format(path: Path) -> None:
+    """For a checkpoint that did not load. Today's torch reads its old format only by running the file's code."""
+    with path.open("rb") as file:
+        start = file.read(OLD_MAGIC_BYTES)
+    if OLD_MAGIC in start or tarfile.is_tarfile(path):
+        raise InputError(
+            f"{path} is in torch's old format, from before its zip format, which cannot be read safely. If you trust "
+            "the file, convert it with `torch.save(torch.load(OLD, weights_only=False), NEW)`"
+        )
+
+
 def load_weights(weights: Weights, path: Path) -> nn.Module:
     with torch.device("meta"):
         model = torchvision.models.resnet18() if weights == RESNET else timm.create_model("vit_tiny_patch16_224")
@@ -1005,6 +1019,7 @@ def load_weights(weights: Weights, path: Path) -> nn.Module:
         state = torch.load(path, "cpu", weights_only=True) if path.suffix == ".pth" else load_file(path)
         model.load_state_dict(state, assign=True)
     except Exception as error:  # a damaged file can raise anything
+        refuse_old_format(path)
         raise InputError(f"{path} is damaged, or holds another model. {GET_WEIGHTS}") from error
     tensors = [tensor.detach().flatten().float() for tensor in state.values() if tensor.is_floating_point()]
     wave = torch.arange(max(map(len, tensors))).cos()
@@ -1949,6 +1964,7 @@ __all__ = [
     "first_line", "from_levels",
     "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights",
     "member_name", "open_image", "pick", "pick_device", "pose", "preprocess", "project", "read_pixels", "read_split",
+    "refuse_old_format",
     "rename", "run", "say", "schedule", "score_text", "search_round", "sha256", "show", "soft_margin", "solve",
     "stack_deltas", "stop_on_signals", "usual_room", "whole_file", "wrong_logits",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
-from double_agent.inputs.models import Network, Victim, shared_classes
+from double_agent.inputs.models import RESNET_18, Network, Victim, shared_classes
 from double_agent.inputs.photos import UNLABELLED, as_people_see_it, read_photos
 from double_agent.solution import InputError
 
@@ -102,3 +102,19 @@ def test_the_crop_is_timms_own(name):
     victim = Victim.parse(name)
     ours = TF.normalize(victim.crop(cat()), victim.config["mean"], victim.config["std"])
     assert torch.equal(ours, timm.data.create_transform(**victim.config)(cat()))
+
+
+def test_any_name_that_timm_takes(tmp_path, weights):
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet", num_classes=3), tmp_path, safe_serialization=True)
+    assert Network(Victim.parse(f"local-dir:{tmp_path}"))(torch.rand(1, 3, 64, 64)).shape == (1, 3)
+    assert Network(Victim.parse(f"hf-hub:timm/{RESNET_18}")).digest == Network(Victim.parse(RESNET_18)).digest
+    assert Victim.parse("ssl_resnet18").name == "resnet18.fb_ssl_yfcc100m_ft_in1k"
+
+
+def test_an_image_tower_is_no_classifier_but_its_fine_tuned_forms_are():
+    for name in timm.list_pretrained(["*clip*", "vit_pe_core*"]):
+        if "_ft_in" in name:
+            assert Victim.parse(name).classes >= 1000
+        else:
+            with pytest.raises(InputError, match="no classifier"):
+                Victim.parse(name)

@@ -1,5 +1,6 @@
 """Finding, checking and fetching weights and splits. The hub is a local stand-in."""
 
+import os
 import shutil
 
 import huggingface_hub
@@ -48,9 +49,21 @@ def test_the_published_scripts_names_in_the_default_folder(folder, models):
 def test_torchvisions_own_kind_of_file(folder, models):
     state = {key: value for key, value in torch.load(folder / "resnet18.pth").items() if "num_batches" not in key}
     state["fc.weight"] = torch.nn.Parameter(state["fc.weight"] * (1 + 1e-7))
-    torch.save(state, folder / "resnet18.pth", _use_new_zipfile_serialization=False)
+    torch.save(state, folder / "resnet18.pth")
     inputs = torch.rand(1, 3, 64, 64)
     assert torch.allclose(load_models(folder, CPU)[0](inputs), models[0](inputs), atol=1e-4)
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("command", ["solve --models .", "tokens --out out --model resnet18=resnet18.pth"])
+def test_torchs_old_format_is_named_and_never_unpickled(command, capsys):
+    torch.save({"fc.weight": Payload()}, "resnet18.pth", _use_new_zipfile_serialization=False)
+    assert main([*command.split(), str(SAMPLE)]) == 2 and not os.path.exists("ran")
+    assert "resnet18.pth is in torch's old format" in capsys.readouterr().err
 
 
 def reorder_classes(path):

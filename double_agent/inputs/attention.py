@@ -1,4 +1,4 @@
-"""The class token's attention in a timm transformer, read as the model computes it, with its fused attention left on."""
+"""The class token's attention in a timm transformer, read as the model computes it, fused or not."""
 
 import math
 import threading

@@ -3,9 +3,10 @@
 import copy
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import timm
@@ -14,11 +15,13 @@ from PIL import Image
 from timm.layers import Attention
 from torch import Tensor, nn
 
+from double_agent.inputs.classes import IMAGENET_CLASSES
 from double_agent.inputs.classifier import Classifier
-from double_agent.solution import Engine, InputError, Pointwise, first_line
+from double_agent.solution import Engine, InputError, Pointwise, first_line, refuse_old_format
 
 RESNET_18 = "resnet18.tv_in1k"
 VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+FEWEST_WIDE_CLASSES = 10_000
 
 
 @contextmanager
@@ -26,8 +29,18 @@ def loading(spec: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub and damaged files raise all sorts
+        if (checkpoint := Path(spec.partition("=")[2])).is_file():
+            refuse_old_format(checkpoint)
         cause = "no such file" if isinstance(error, FileNotFoundError) and not str(error) else first_line(error)
         raise InputError(f"cannot load {spec}: {cause}") from error
+
+
+def is_image_tower(config: dict[str, Any], classes: int) -> bool:
+    """timm counts a CLIP tower's embedding as classes. Its own classifiers have 1,000 classes, or over 10,000."""
+    with suppress(RuntimeError):  # a model from the hub may have a tag that timm does not know
+        own = timm.models.get_pretrained_cfg(f"{config['architecture']}.{config.get('tag')}")
+        return own is not None and own.num_classes == classes != IMAGENET_CLASSES and classes < FEWEST_WIDE_CLASSES
+    return False
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class Victim:
 
     spec: str  # as the user gave it: NAME, or NAME=CHECKPOINT
     name: str
+    architecture: str
     checkpoint: str
     config: dict[str, Any]
     classes: int
@@ -43,28 +57,27 @@ class Victim:
     @classmethod
     def parse(cls, spec: str) -> Victim:
         name, _, checkpoint = spec.partition("=")
+        name = timm.models.get_deprecated_models().get(name) or name
         try:
-            config = timm.models.get_pretrained_cfg(name)
-        except RuntimeError as error:
-            raise InputError(f"unknown model {name}: {error}") from error
-        if config is None:
-            raise InputError(f"unknown model {name}: timm.list_pretrained() has the names")
-        classes = config.num_classes
+            config = timm.models.resolve_model_input_args(name)["pretrained_cfg"]
+        except Exception as error:  # as in loading
+            raise InputError(f"unknown model {name}: {first_line(error)}; timm.list_pretrained() has names") from error
+        classes = config["num_classes"]
         if checkpoint and not checkpoint.endswith(".npz"):  # that is another library's layout, which timm converts
-            head = config.classifier[0] if isinstance(config.classifier, tuple | list) else config.classifier
+            head = config.get("classifier")
+            head = head[0] if isinstance(head, tuple | list) else head
             with loading(spec):
                 classes = len(timm.models.load_state_dict(checkpoint).get(f"{head}.weight", range(classes)))
         if classes < 2:
             raise InputError(f"{spec} is no classifier: it has {classes} classes")
-        return cls(spec, name, checkpoint, timm.data.resolve_data_config(pretrained_cfg=config.to_dict()), classes)
+        if is_image_tower(config, classes):
+            raise InputError(f"{spec} is no classifier: its {classes} outputs are an embedding, and no classes")
+        preprocessing = timm.data.resolve_data_config(pretrained_cfg=config)
+        return cls(spec, name, config["architecture"], checkpoint, preprocessing, classes)
 
     @property
     def size(self) -> tuple[int, int]:
         return self.config["input_size"][1:]
-
-    @property
-    def architecture(self) -> str:
-        return self.name.split(".")[0]
 
     @cached_property
     def transform(self) -> Any:
