@@ -3,14 +3,16 @@
 import csv
 import gc
 import math
+import re
 
 import pytest
 import standin
 import torch
 from helpers import CAT_LABEL, SAMPLE, cat, cats, linear, successes, write_split
 
-from double_agent import disagree, solution, token_attack
+from double_agent import Contest, disagree, solution, token_attack
 from double_agent.cli import main
+from double_agent.inputs.tensors import to_levels
 from double_agent.pair import orbit
 
 pytestmark = pytest.mark.usefixtures("weights")
@@ -87,24 +89,48 @@ def test_too_little_memory_shrinks_the_batch_and_then_leaves_the_device(tmp_path
     assert summary.device == "cpu" and summary.successes == {"a": 1, "b": 1}
 
 
-def test_the_other_commands(tmp_path, out, solved, capsys):
+def rows_of(path):
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_it_divides_as_cuda_does_and_our_levels_do_not_show_it():
+    levels = torch.arange(256.0)
+    assert ((levels.to(standin.DEVICE) / 255).cpu() != levels / 255).sum() == 126
+    assert torch.equal(to_levels(levels.to(standin.DEVICE) / 255).cpu(), levels / 255)
+
+
+def test_the_other_commands_give_the_cpus_results(tmp_path, solved, capsys):
     one = write_split(tmp_path / "one", [cat()], [CAT_LABEL])
-    commands = [
-        ["solve", one, out, "--method", "ddn", "--steps", 2, "--time-limit", "inf"],
-        ["evaluate", SAMPLE, solved.path],
-        ["evaluate", one, out, "--tf32"],
-        ["report", one, out, "--out", tmp_path / "report.html"],
-        ["fool", one, "--out", tmp_path / "fool", "--effort", "fast"],
-        ["split", SAMPLE / "images", tmp_path / "split"],
-        ["tokens", one, "--out", tmp_path / "tokens", "--budget", 40, "--method", "race", "paper", "--save-images"],
-    ]
-    for command in commands:
-        standin.reset()
-        assert main([*map(str, command), *ON]) == 0 and standin.convolutions
-    printed = capsys.readouterr()
-    assert "going on with" not in printed.err and f"score: {solved.score:.3f}" in printed.out, printed.err
-    with (tmp_path / "tokens" / "attacks.csv").open() as file:
-        assert [row["broken"] for row in csv.DictReader(file)] == ["1"] * 4
+
+    def results(device):
+        out = tmp_path / device
+        out.mkdir()
+        for command in (
+            ["solve", one, out / "ddn.zip", "--method", "ddn", "--steps", 4, "--time-limit", "inf"],
+            ["evaluate", SAMPLE, solved.path, "--tf32"],
+            ["report", one, out / "ddn.zip", "--out", out / "report.html"],
+            ["fool", one, "--out", out / "fool", "--effort", "fast"],
+            ["split", SAMPLE / "images", out / "split"],
+            ["tokens", one, "--out", out / "tokens", "--budget", 40, "--method", "race", "paper", "--save-images"],
+        ):
+            standin.reset()
+            assert main([*map(str, command), "--device", device]) == 0
+            assert bool(standin.convolutions) == (device == "standin")
+        printed = capsys.readouterr()
+        assert "warning: going on" not in printed.err
+        (fooled,) = rows_of(out / "fool" / "results.csv")
+        return {
+            "scores": [float(score) for score in re.findall(r"score: ([\d.]+)", printed.out)],
+            "labels": (out / "split" / "labels.json").read_text(),
+            "tokens": [(row["broken"], row["changed"]) for row in rows_of(out / "tokens" / "attacks.csv")],
+            "fooled": float(fooled["norm"]),
+        }
+
+    cpu, gpu = results("cpu"), results("standin")
+    assert cpu["tokens"] == gpu["tokens"] == [("1", "40")] * 4 and cpu["labels"] == gpu["labels"]
+    assert gpu["scores"] == pytest.approx(cpu["scores"], abs=0.01) and len(cpu["scores"]) == 5
+    assert gpu["fooled"] == pytest.approx(cpu["fooled"], rel=0.1) and cpu["fooled"] < 1
 
 
 @pytest.mark.parametrize("command", ["evaluate", "split", "report"])
@@ -129,14 +155,26 @@ def test_the_benchmarks_baselines(tmp_path, out, grader):
     assert run_baseline("adam", split, out, None, "standin") > 0 and 2 in successes(grader, split, out)
 
 
-def test_the_library(monkeypatch):
+def test_the_library_gives_the_cpus_results(monkeypatch):
     monkeypatch.setattr(orbit, "RACE", ((2, 2), (1, 4)))
-    torch.manual_seed(0)
-    fool, keep = (linear(torch.randn(4, 192), torch.zeros(4)).to(standin.DEVICE) for _ in range(2))
-    images = torch.rand(3, 3, 8, 8).to(standin.DEVICE)
-    labels = fool(images).argmax(1).tolist()
-    result = disagree(fool, keep, images, labels)
-    assert result.success.all() and result.perturbations.device == standin.DEVICE
-    assert disagree(fool, keep, images, labels, levels=256).success.all()
-    for method in ("race", "paper"):
-        assert token_attack(fool, images, labels, patch=4, budget=2, method=method).broken.all()
+
+    def results(device):
+        torch.manual_seed(0)
+        fool, keep = (linear(torch.randn(4, 192), torch.zeros(4)).to(device) for _ in range(2))
+        images = (torch.randint(256, (3, 3, 8, 8)) / 255).to(device)
+        labels = fool(images).argmax(1).tolist()
+        found = [disagree(fool, keep, images, labels, levels=levels) for levels in (None, 256)]
+        broken = [token_attack(fool, images, labels, patch=4, budget=2, method=method) for method in ("race", "paper")]
+        assert all(result.success.all() and result.norms.device == device for result in found)
+        assert all(result.broken.all() for result in broken)
+        return torch.stack([result.norms for result in found]).cpu(), [result.images.cpu() for result in broken]
+
+    (cpu_norms, cpu_images), (gpu_norms, gpu_images) = results(solution.CPU), results(standin.DEVICE)
+    assert all(map(torch.equal, cpu_images, gpu_images, strict=True))
+    assert torch.allclose(cpu_norms, gpu_norms, atol=0.01)  # a GPU's answers have more to spare
+
+
+def test_a_students_contest_gives_the_cpus_score(solved):
+    contest = Contest(SAMPLE, device="standin")
+    assert contest.vit(contest.image(contest.photos[0])).argmax().item() == CAT_LABEL
+    assert contest.score(solved.path).score == pytest.approx(solved.score, abs=1e-4)

@@ -11,7 +11,7 @@ from double_agent.inputs.borrow import borrowed
 from double_agent.inputs.classifier import Classifier
 from double_agent.inputs.tensors import checked_images, checked_labels, to_levels
 from double_agent.solution import Clock, Model
-from double_agent.tokens.batch import PASSES, Attack, Threat, ranks
+from double_agent.tokens.batch import PASSES, SAME_LEVEL, Attack, Threat, ranks
 from double_agent.tokens.race import race
 
 METHODS = ("race", "paper")
@@ -60,8 +60,10 @@ def verify(model: Model, originals: Tensor, images: Tensor, labels: Tensor, budg
     """Whether each image is within the budget, is a real 8-bit image, and is misclassified in a batch of its own."""
     allowed = threat.changed(originals, images) <= budgets
     if not threat.unclipped:
-        levels = ((images - originals) * 255).round().abs().amax((1, 2, 3))
-        allowed &= (images == to_levels(images).clamp(0, 1)).flatten(1).all(1) & (levels <= (threat.linf or 255))
+        levels = (255 * images).round().clamp(0, 255)
+        whole = (255 * images - levels).abs() < SAME_LEVEL
+        near = (levels - (255 * originals).round()).abs() <= (threat.linf or 255)
+        allowed &= (whole & near).flatten(1).all(1)
     logits = torch.cat([model(image[None].clone()) for image in images])
     return allowed & (logits.argmax(1) != labels) & ~logits.isnan().any(1)
 

@@ -12,6 +12,7 @@ from double_agent.inputs.tensors import to_levels
 from double_agent.solution import Clock, Model, Output, gradient, soft_margin
 
 PASSES = 101  # for each photo and attack: the clean photo's, and 100 more
+SAME_LEVEL = 0.001  # values that are nearer than this, in grey levels, differ by rounding errors alone
 Loss = Callable[[Output, Tensor], Tensor]
 
 
@@ -32,7 +33,8 @@ class Threat(NamedTuple):
         return F.avg_pool2d(values.sum(1, keepdim=True), self.patch, divisor_override=1).flatten(1)
 
     def changed(self, originals: Tensor, images: Tensor) -> Tensor:
-        return (self.per_patch((originals != images).float()) > 0).sum(1)
+        moved = 255 * (images - originals).abs() > SAME_LEVEL
+        return (self.per_patch(moved.float()) > 0).sum(1)
 
     def spread(self, values: Tensor, height: int) -> Tensor:
         """From N x patches to N x 1 x H x W."""
