@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from double_agent import solution
-from double_agent.scoring import read_whole_split
+from double_agent.contest.grader import read_whole_split
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data" / "sample"

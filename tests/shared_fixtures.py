@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from double_agent import solution
 from double_agent.contest.download import download_models
-from double_agent.scoring import IMITATIONS, Grader, mixes
+from double_agent.contest.grader import IMITATIONS, Grader, mixes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

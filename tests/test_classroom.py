@@ -9,8 +9,9 @@ import torch
 from helpers import ROOT, SAMPLE, read_zip, write_zip
 from nbclient import NotebookClient
 
-from double_agent import Contest, scoring
+from double_agent import Contest
 from double_agent.cli import main
+from double_agent.contest import grader as scoring
 
 pytestmark = pytest.mark.usefixtures("weights")
 

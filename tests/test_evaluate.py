@@ -10,8 +10,8 @@ import pytest
 import torch
 from helpers import SAMPLE, disputed, read_zip, write_split, write_zip
 
-from double_agent import scoring
 from double_agent.cli import main
+from double_agent.contest import grader as scoring
 from double_agent.contest import submission
 from double_agent.contest.submission import Submission
 from evaluate import build_preds, compute_score

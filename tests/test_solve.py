@@ -24,7 +24,7 @@ from helpers import (
 from PIL import Image
 
 from double_agent import solution
-from double_agent.scoring import PLAIN, read_whole_split
+from double_agent.contest.grader import PLAIN, read_whole_split
 
 pytestmark = pytest.mark.usefixtures("prepared")
 

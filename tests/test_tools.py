@@ -13,10 +13,10 @@ from PIL import Image
 
 from double_agent.cli import main
 from double_agent.contest import bench
+from double_agent.contest.grader import read_whole_split
 from double_agent.contest.notebook import make_notebook
 from double_agent.contest.report import pictures
 from double_agent.contest.report.page import points_lost
-from double_agent.scoring import read_whole_split
 from double_agent.solution import read_pixels
 
 pytestmark = pytest.mark.usefixtures("weights")

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 
 from double_agent.contest.baselines import BASELINES, run_baseline
-from double_agent.scoring import IMITATIONS, PLAIN, Grader, Scorecard, read_whole_split
+from double_agent.contest.grader import IMITATIONS, PLAIN, Grader, Scorecard, read_whole_split
 from double_agent.solution import EFFORTS, KINDS, InputError, Photo, Settings, add_model_options, say, solve
 from double_agent.table import table
 

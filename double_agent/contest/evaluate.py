@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from double_agent.contest.grader import IMITATIONS, PLAIN, Grader, mixes, read_whole_split
 from double_agent.contest.ranking import Entry, norm_ratio, rank, ranking_text
-from double_agent.scoring import IMITATIONS, PLAIN, Grader, mixes, read_whole_split
 from double_agent.solution import InputError, add_model_options
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from double_agent.scoring import PLAIN, Grader, Scorecard
+from double_agent.contest.grader import PLAIN, Grader, Scorecard
 from double_agent.solution import KINDS, InputError, Photo, say
 from double_agent.table import table
 

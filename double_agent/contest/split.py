@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torchvision.transforms.functional as TF
 
+from double_agent.contest.grader import PLAIN, Grader
 from double_agent.files import new_folder
 from double_agent.inputs.classes import class_name
 from double_agent.inputs.photos import find_photos
-from double_agent.scoring import PLAIN, Grader
 from double_agent.solution import InputError, Status, add_model_options, say, show
 
 

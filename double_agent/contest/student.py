@@ -7,11 +7,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from double_agent.contest.grader import MODEL_NAMES, PLAIN, Grader, Scorecard, member_names, read_pair, read_whole_split
 from double_agent.contest.ranking import rank, ranking_text
 from double_agent.contest.submission import Submission, find_fault
 from double_agent.inputs.classes import class_name
 from double_agent.pictures import Example, example_sheet
-from double_agent.scoring import MODEL_NAMES, PLAIN, Grader, Scorecard, member_names, read_pair, read_whole_split
 from double_agent.solution import KINDS, Photo, add_member, check_output, preprocess, read_pixels, whole_file
 
 Attack = Callable[[Tensor, int], Sequence[Tensor]]  # from an image and its label to the perturbations A and B

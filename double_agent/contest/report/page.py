@@ -9,13 +9,13 @@ from typing import Any
 import jinja2
 from torch import Tensor
 
+from double_agent.contest.grader import MODEL_NAMES, PLAIN, Grader, Marked, Scorecard, read_pair, read_whole_split
 from double_agent.contest.ranking import RATIO_TEXT, Entry, rank, ranking_rows, short_names
 from double_agent.contest.report import pictures
 from double_agent.contest.submission import Submission
 from double_agent.files import check_marked, write_text
 from double_agent.inputs.classes import class_name
 from double_agent.pictures import amplified, thumbnail
-from double_agent.scoring import MODEL_NAMES, PLAIN, Grader, Marked, Scorecard, read_pair, read_whole_split
 from double_agent.solution import KINDS, add_model_options, read_pixels, show
 
 
