@@ -458,6 +458,77 @@ def judge(problem: Problem, delta: Tensor) -> Tensor:
     return torch.stack([fooled, kept], 1)
 
 
+# %% The quick models
+# Nearly all the time goes into the two models' passes. These forms give the same logits sooner, in
+# bfloat16 where the hardware has it, and show the search a late layer and the ViT's attention.
+
+VIT_LATE_BLOCK = 6  # `rank` stops its backward passes here. Any later, and it ranks worse
+LAST_TOKENS = 2  # in the ViT's last block. One would do, but for its backward pass a GPU would need a C compiler
+
+
+def quick_resnet(resnet: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Output]:
+    """Batch norm folded away. The stem stays in fp32: in bfloat16, max pooling picks among false ties."""
+    net: Any = copy.deepcopy(resnet)
+    for parent in list(net.modules()):
+        for conv, norm in (("conv1", "bn1"), ("conv2", "bn2"), ("0", "1")):
+            if isinstance(getattr(parent, norm, None), nn.BatchNorm2d):
+                setattr(parent, conv, nn.utils.fuse_conv_bn_eval(getattr(parent, conv), getattr(parent, norm)))
+                setattr(parent, norm, nn.Identity())
+    early = nn.Sequential(net.layer1, net.layer2, net.layer3).to(dtype)
+    late = net.layer4.to(dtype)
+    # The 7 x 7 stride-2 stem is a 4 x 4 convolution on 2 x 2 blocks, whose backward pass is far quicker.
+    stem = F.pixel_unshuffle(F.pad(net.conv1.weight, (1, 0, 1, 0)), 2)
+
+    def forward(x: Tensor) -> Output:
+        x = F.pixel_unshuffle(F.pad(x, (4, 2, 4, 2)), 2).contiguous(memory_format=torch.channels_last)
+        x = net.maxpool(F.conv2d(x, stem, net.conv1.bias)).relu()
+        features = early(x.to(dtype))
+        return Output(net.fc(late(features).float().mean((2, 3))), features)
+
+    return forward
+
+
+def quick_vit(vit: Any, dtype: torch.dtype) -> Callable[[Tensor], Output]:
+    """Plain matrix products, which at 197 tokens beat the CPU's fused attention and strided convolution."""
+    blocks = copy.deepcopy(vit.blocks).to(dtype)
+    embed = vit.patch_embed.proj
+
+    def forward(x: Tensor) -> Output:
+        patches = x.reshape(-1, 3, 14, 16, 14, 16).permute(0, 2, 4, 1, 3, 5).reshape(-1, 196, 768)
+        tokens = F.linear(patches, embed.weight.flatten(1), embed.bias)  # in fp32, which halves the quick form's error
+        x = (torch.cat([vit.cls_token.expand(len(x), 1, -1), tokens], 1) + vit.pos_embed).to(dtype)
+        attention = []
+        for number, block in enumerate(blocks):
+            if number == VIT_LATE_BLOCK:
+                features = x
+            query, key, value = block.attn.qkv(block.norm1(x)).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)
+            if block is blocks[-1]:  # only the class token reaches the head
+                x = x[:, :LAST_TOKENS]
+                query = query[:, :, :LAST_TOKENS]
+            weights = (block.attn.scale * query @ key.mT).softmax(-1)
+            attention.append(weights[:, :, 0, 1:])
+            x = x + block.attn.proj((weights @ value).transpose(1, 2).flatten(2))
+            x = x + block.mlp(block.norm2(x))
+        return Output(vit.head(vit.norm(x[:, 0].float())), features, torch.stack(attention, 1).sum(2))
+
+    return forward
+
+
+class Pointwise(nn.Linear):
+    """A linear layer as a 1 x 1 convolution. The idle dilation sends it to oneDNN, which on AMD's CPUs beats MKL."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        image = x.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        result = F.conv2d(image, self.weight[:, :, None, None], self.bias, dilation=2)
+        return result.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def use_pointwise(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Pointwise
+
+
 # %% The search
 # A round has three stages. `rank` and `probe` propose starts. `walk` moves each along the decision
 # boundary towards the photo, and the best go on. `land` puts the winner just past the boundary, as the
@@ -944,12 +1015,10 @@ def read_split(folder: Path) -> tuple[list[Photo], list[str]]:
 
 
 # %% Models
-# The weights are found, checked and loaded here. Each model then becomes an Agent: a rearranged form
-# that is quick to search with, and copies that judge.
+# The weights are found, checked and loaded here. Each model then becomes an Agent: its quick forms,
+# and copies that judge.
 
 CPU = torch.device("cpu")
-VIT_LATE_BLOCK = 6  # `rank` stops its backward passes here. Any later, and it ranks worse
-LAST_TOKENS = 2  # in the ViT's last block. One would do, but for its backward pass a GPU would need a C compiler
 
 
 class Weights(NamedTuple):
@@ -1035,63 +1104,6 @@ def load_models(folder: str | Path | None, device: torch.device) -> tuple[nn.Mod
     return resnet.to(device), vit.to(device)
 
 
-def quick_resnet(resnet: nn.Module, dtype: torch.dtype) -> Callable[[Tensor], Output]:
-    """Batch norm folded away. The stem stays in fp32: in bfloat16, max pooling picks among false ties."""
-    net: Any = copy.deepcopy(resnet)
-    for parent in list(net.modules()):
-        for conv, norm in (("conv1", "bn1"), ("conv2", "bn2"), ("0", "1")):
-            if isinstance(getattr(parent, norm, None), nn.BatchNorm2d):
-                setattr(parent, conv, nn.utils.fuse_conv_bn_eval(getattr(parent, conv), getattr(parent, norm)))
-                setattr(parent, norm, nn.Identity())
-    early = nn.Sequential(net.layer1, net.layer2, net.layer3).to(dtype)
-    late = net.layer4.to(dtype)
-    # The 7 x 7 stride-2 stem is a 4 x 4 convolution on 2 x 2 blocks, whose backward pass is far quicker.
-    stem = F.pixel_unshuffle(F.pad(net.conv1.weight, (1, 0, 1, 0)), 2)
-
-    def forward(x: Tensor) -> Output:
-        x = F.pixel_unshuffle(F.pad(x, (4, 2, 4, 2)), 2).contiguous(memory_format=torch.channels_last)
-        x = net.maxpool(F.conv2d(x, stem, net.conv1.bias)).relu()
-        features = early(x.to(dtype))
-        return Output(net.fc(late(features).float().mean((2, 3))), features)
-
-    return forward
-
-
-def quick_vit(vit: Any, dtype: torch.dtype) -> Callable[[Tensor], Output]:
-    """Plain matrix products, which at 197 tokens beat the CPU's fused attention and strided convolution."""
-    blocks = copy.deepcopy(vit.blocks).to(dtype)
-    embed = vit.patch_embed.proj
-
-    def forward(x: Tensor) -> Output:
-        patches = x.reshape(-1, 3, 14, 16, 14, 16).permute(0, 2, 4, 1, 3, 5).reshape(-1, 196, 768)
-        tokens = F.linear(patches, embed.weight.flatten(1), embed.bias)  # in fp32, which halves the quick form's error
-        x = (torch.cat([vit.cls_token.expand(len(x), 1, -1), tokens], 1) + vit.pos_embed).to(dtype)
-        attention = []
-        for number, block in enumerate(blocks):
-            if number == VIT_LATE_BLOCK:
-                features = x
-            query, key, value = block.attn.qkv(block.norm1(x)).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)
-            if block is blocks[-1]:  # only the class token reaches the head
-                x = x[:, :LAST_TOKENS]
-                query = query[:, :, :LAST_TOKENS]
-            weights = (block.attn.scale * query @ key.mT).softmax(-1)
-            attention.append(weights[:, :, 0, 1:])
-            x = x + block.attn.proj((weights @ value).transpose(1, 2).flatten(2))
-            x = x + block.mlp(block.norm2(x))
-        return Output(vit.head(vit.norm(x[:, 0].float())), features, torch.stack(attention, 1).sum(2))
-
-    return forward
-
-
-class Pointwise(nn.Linear):
-    """A linear layer as a 1 x 1 convolution. The idle dilation sends it to oneDNN, which on AMD's CPUs beats MKL."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        image = x.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)
-        result = F.conv2d(image, self.weight[:, :, None, None], self.bias, dilation=2)
-        return result.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-
-
 class Engine(NamedTuple):
     """A way to compute. If one fails, a plainer one takes over."""
 
@@ -1146,10 +1158,8 @@ def make_agent(model: Any, speed_up: Callable[..., Any], mixes: Sequence[Any], e
     if engine.quick:
         model = copy.deepcopy(plain).to(memory_format=torch.channels_last)
         low_precision = None if engine.dtype == torch.float32 else speed_up(model, engine.dtype)
-        if engine.device == CPU:
-            for layer in getattr(model, "blocks", nn.Identity()).modules():
-                if isinstance(layer, nn.Linear):
-                    layer.__class__ = Pointwise
+        if engine.device == CPU and hasattr(model, "blocks"):
+            use_pointwise(model.blocks)
         exact = speed_up(model, torch.float32)
         quick = low_precision or exact
     judges = [Judge(imitate_tf32(model, chain([first], repeat(rest))), doubt) for first, rest, doubt in mixes]
@@ -1952,22 +1962,6 @@ def solve(
 
 
 # %% Main
-
-# What the double_agent package may use.
-__all__ = [
-    "ANY", "CPU",
-    "DDN_RADIUS", "EFFORTS", "KINDS", "NEAR", "RESNET", "TINY", "VIT", "WAVE_BATCHES", "Agent", "Answer",
-    "Clock", "Crew", "Engine", "Heat", "InputError", "Judge", "Model", "OutOfTime", "Output", "Photo", "Plan",
-    "Pointwise", "Problem", "Progress", "Settings", "Start", "Status", "Team", "View", "Weights", "Work",
-    "add_arguments", "add_member", "add_model_options", "ask", "attention_drawn", "axis_matrix", "best_of", "cell_side",
-    "check_output", "code_fingerprint", "contest_score", "convolutions_in", "download", "exit_code", "fingerprint",
-    "first_line", "from_levels",
-    "gradient", "imitate_tf32", "indices", "lead", "linearise", "load_models", "load_weights",
-    "member_name", "open_image", "pick", "pick_device", "pose", "preprocess", "project", "read_pixels", "read_split",
-    "refuse_old_format",
-    "rename", "run", "say", "schedule", "score_text", "search_round", "sha256", "show", "soft_margin", "solve",
-    "stack_deltas", "stop_on_signals", "usual_room", "whole_file", "wrong_logits",
-]  # fmt: skip
 
 
 def exit_code(command: Callable[[], int]) -> int:

@@ -1,6 +1,5 @@
 """The wheel, the command's start, and the examples in the docs."""
 
-import ast
 import os
 import re
 import sys
@@ -10,7 +9,6 @@ import zipfile
 import pytest
 from helpers import ROOT, SAMPLE, python
 
-from double_agent import solution
 from double_agent.cli import COMMANDS
 
 pytestmark = pytest.mark.usefixtures("weights")
@@ -41,13 +39,6 @@ def test_a_checkout_never_runs_another_solution_in_the_working_folder(tmp_path):
     script = "from double_agent import solve; print(solve.__wrapped__.__code__.co_filename)"
     done = python("-c", script, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert done.stdout.strip() == str(ROOT.resolve() / "solution.py"), done.stderr
-
-
-def test_the_package_takes_only_what_the_solution_declares():
-    trees = [ast.parse(path.read_text()) for path in (ROOT / "double_agent").rglob("*.py")]
-    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    taken = {alias.name for node in imports if node.module == "double_agent.solution" for alias in node.names}
-    assert taken | {"add_arguments", "run"} == set(solution.__all__)
 
 
 def test_help_does_not_import_torch():

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from double_agent.inputs.classes import IMAGENET_CLASSES
 from double_agent.inputs.classifier import Classifier
-from double_agent.solution import Engine, InputError, Pointwise, first_line, refuse_old_format
+from double_agent.solution import Engine, InputError, Pointwise, first_line, refuse_old_format, use_pointwise
 
 RESNET_18 = "resnet18.tv_in1k"
 VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -122,9 +122,8 @@ class Network:
     def on(self, engine: Engine) -> Network:
         placed = copy.deepcopy(self)
         placed.model.to(engine.device, memory_format=torch.channels_last if engine.quick else torch.preserve_format)
-        for layer in placed.model.modules():
-            if type(layer) is nn.Linear and engine.quick and engine.device.type == "cpu":
-                layer.__class__ = Pointwise
+        if engine.quick and engine.device.type == "cpu":
+            use_pointwise(placed.model)
         placed.mean = self.mean.to(engine.device)
         placed.std = self.std.to(engine.device)
         return placed
