@@ -7,8 +7,8 @@ On two CPU cores and 100 photos, `--effort fast` beats the published DDN recipe'
 its time, and the default is 16% smaller in 600 s (docs/benchmarks.md). It has not yet run on a GPU.
 
 The first half of this file is the method, and reads without the second: the settings, the grader's
-view, the problem, the judges, the search and DDN. The second half runs it: messages and files, photos,
-models, devices, saved work, the schedule, the zip and main.
+view, the problem, the judges, the quick models, the search and DDN. The second half runs it: messages
+and files, photos, models, devices, the rounds, the zip and main.
 """
 
 import time
@@ -18,30 +18,27 @@ LAUNCHED = time.monotonic()  # before the slow imports, which count against the 
 import argparse
 import copy
 import hashlib
-import inspect
 import io
 import json
 import math
 import os
 import re
-import select
 import signal
 import sys
-import tarfile
 import threading
 import traceback
 import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, fields, replace
-from functools import cache, partial
-from itertools import accumulate, chain, count, islice, product, repeat
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property, lru_cache, partial
+from itertools import accumulate, chain, count, islice, repeat
+from pathlib import Path, PurePosixPath
 from statistics import median
-from types import CodeType
-from typing import Any, NamedTuple, Protocol, Self, TextIO, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TextIO
 
 import filelock
 import huggingface_hub
@@ -83,6 +80,7 @@ class Plan(NamedTuple):
 
 
 RUSH = Plan("rush", slack=6, rivals=1, racers=1)  # when even the first round would miss the deadline
+MEND = Plan("mend", slack=0.01)  # for another program's answer that TF32 would undo: it only lands
 RESCUE = Plan("rescue", slack=0.2, ddn_steps=100)  # where the search did not land
 BLOCK_CHOICES = (range(12), range(7, 12), range(11, 12), range(2, 7))  # each finds sinks that the others miss
 SINKS_A_ROUND = 6
@@ -170,10 +168,13 @@ def from_levels(levels: Tensor, top: int = 255) -> Tensor:
     return levels / levels.new_full((), top, dtype=torch.float32)
 
 
+def crop(image: Tensor) -> Tensor:
+    return TF.center_crop(TF.resize(image, [RESIZE], antialias=True), [CROP])
+
+
 def preprocess(images: Iterable[Tensor]) -> Tensor:
     """The grader's own pipeline, after its clamp. The images may differ in size."""
-    crops = [TF.center_crop(TF.resize(image, [RESIZE], antialias=True), [CROP]) for image in images]
-    return TF.normalize(torch.stack(crops), MEAN, STD)
+    return TF.normalize(torch.stack([crop(image) for image in images]), MEAN, STD)
 
 
 def axis_matrix(size: int, short: int) -> tuple[Tensor, slice]:
@@ -192,84 +193,128 @@ def cell_side(shape: Sequence[int]) -> int:
     return max(1, min(shape[1:]) // CELL_SIDE)
 
 
-class Window:
+def by_cells(matrix: Tensor, cell: int) -> Tensor:
+    """From a column for each pixel to a column for each cell."""
+    return matrix.unflatten(1, (-1, cell)).sum(2) / math.sqrt(cell)
+
+
+class Lens(NamedTuple):
+    """What a resize and a crop make of a photo with a grid added: clean + rows @ grid @ cols.T."""
+
+    clean: Tensor
+    rows: Tensor
+    cols: Tensor
+
+
+class Window(NamedTuple):
     """The visible part of a photo, as a grid of square cells. In all but large photos a cell is one pixel.
 
     A cell's value is its pixels' value times its side, so that a grid has the norm of its perturbation.
     """
 
-    def __init__(self, shape: Sequence[int]) -> None:
-        self.photo_shape = shape
-        self.cell = cell_side(shape)
-        self.rows, self.row_span = self.axis(shape[1])
-        self.cols, self.col_span = self.axis(shape[2])
-        self.height = self.rows.shape[1]
-        self.width = self.cols.shape[1]
-
-    def axis(self, size: int) -> tuple[Tensor, slice]:
-        matrix, seen = axis_matrix(size, min(self.photo_shape[1:]))
-        cells = math.ceil((seen.stop - seen.start) / self.cell)
-        span = slice(seen.start, seen.start + cells * self.cell)
-        return matrix[:, span].unflatten(1, (cells, self.cell)).sum(2) / math.sqrt(self.cell), span
+    pixels: Tensor  # the whole photo, as bytes
+    cell: int
+    row_span: slice
+    col_span: slice
+    lenses: Sequence[Lens]  # one for each pipeline. The contest's two models share theirs
 
     def cells(self, image: Tensor) -> Tensor:
         """A view of the image: 3 x height x cell x width x cell."""
-        return image[:, self.row_span, self.col_span].view(3, self.height, self.cell, self.width, self.cell)
+        return image[:, self.row_span, self.col_span].unflatten(2, (-1, self.cell)).unflatten(1, (-1, self.cell))
 
-    def box(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """How far each cell may fall and rise before one of its pixels leaves [0, 1]."""
-        darkest = from_levels(self.cells(pixels).amin(2).amin(3))
-        brightest = from_levels(self.cells(pixels).amax(2).amax(3))
-        return -darkest * self.cell, (1 - brightest) * self.cell
+    @property
+    def size(self) -> torch.Size:
+        return self.cells(self.pixels).shape[1::2]
 
     def add(self, grid: Tensor, image: Tensor) -> Tensor:
         """Add a grid to a whole image in place, since a copy of a large photo is costly."""
-        self.cells(image).add_(grid[:, : self.height, None, : self.width, None] / self.cell)
+        self.cells(image).add_(grid[:, :, None, :, None] / self.cell)
         return image
+
+    def as_grid(self, delta: Tensor) -> Tensor:
+        """The grid that is nearest to a perturbation of the whole photo. A grid stays as it is."""
+        return self.cells(delta).mean((2, 4)) * self.cell if delta.shape == self.pixels.shape else delta
+
+    def as_whole(self, delta: Tensor) -> Tensor:
+        return delta if delta.shape == self.pixels.shape else self.add(delta, torch.zeros(self.pixels.shape))
+
+
+@lru_cache(maxsize=256)  # photos of one size share their matrices
+def visible_axis(size: int, short: int, cell: int) -> tuple[Tensor, slice]:
+    matrix, seen = axis_matrix(size, short)
+    span = slice(seen.start, seen.start + cell * math.ceil((seen.stop - seen.start) / cell))
+    return by_cells(matrix[:, span], cell), span
+
+
+def graders_window(pixels: Tensor) -> Window:
+    _, height, width = pixels.shape
+    cell = cell_side(pixels.shape)
+    rows, row_span = visible_axis(height, min(height, width), cell)
+    cols, col_span = visible_axis(width, min(height, width), cell)
+    return Window(pixels, cell, row_span, col_span, [Lens(crop(from_levels(pixels)).clone(), rows, cols)])
+
+
+def padded(tensors: Sequence[Tensor], shape: Sequence[int], fill: int = 0) -> Tensor:
+    """A stack of tensors, each in the corner of this shape."""
+    stack = tensors[0].new_full((len(tensors), *shape), fill)
+    for row, tensor in zip(stack, tensors, strict=True):
+        row[tuple(map(slice, tensor.shape))] = tensor
+    return stack
 
 
 class Batch:
-    """Photos of any sizes. Their windows are padded to one size, and a perturbation, `delta`, is a flat row."""
+    """Windows of any sizes, padded to one. A perturbation, `delta`, is a flat row of the padded grid."""
 
-    def __init__(self, photos: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> None:
-        self.windows = [Window(pixels.shape) for pixels in photos]
-        self.height = PAD_TO * math.ceil(max(window.height for window in self.windows) / PAD_TO)
-        self.width = PAD_TO * math.ceil(max(window.width for window in self.windows) / PAD_TO)
-        self.rows = torch.stack([F.pad(w.rows, (0, self.height - w.height)) for w in self.windows]).to(device, dtype)
-        self.cols = torch.stack([F.pad(w.cols, (0, self.width - w.width)) for w in self.windows]).to(device, dtype)
-        joined = torch.cat([pixels.flatten() for pixels in photos]).to(device)  # one transfer serves them all
-        parts = joined.split([pixels.numel() for pixels in photos])
-        self.photos = [part.view(pixels.shape) for part, pixels in zip(parts, photos, strict=True)]
-        self.clean = preprocess(map(from_levels, self.photos))
-        self.std = self.clean.new_tensor(STD).view(3, 1, 1)
+    def __init__(self, windows: Sequence[Window], device: torch.device, dtype: torch.dtype) -> None:
+        self.windows = windows
+        self.device = device
+        heights, widths = zip(*(window.size for window in windows), strict=True)
+        self.shape = (3, PAD_TO * math.ceil(max(heights) / PAD_TO), PAD_TO * math.ceil(max(widths) / PAD_TO))
+        self.cell = torch.tensor([[window.cell] for window in windows], device=device)
+        self.lenses = []
+        for lenses in zip(*(window.lenses for window in windows), strict=True):
+            clean, rows, cols = zip(*lenses, strict=True)
+            down = padded(rows, (len(rows[0]), self.shape[1])).to(device, dtype)
+            across = padded(cols, (len(cols[0]), self.shape[2])).to(device, dtype)
+            self.lenses.append(Lens(torch.stack(clean).to(device), down, across))
+        joined = torch.cat([window.pixels.flatten() for window in windows]).to(device)  # one transfer serves them all
+        parts = joined.split([window.pixels.numel() for window in windows])
+        self.photos = [part.view(window.pixels.shape) for part, window in zip(parts, windows, strict=True)]
 
-    def flatten(self, grid: Tensor) -> Tensor:
-        return F.pad(grid, (0, self.width - grid.shape[2], 0, self.height - grid.shape[1])).flatten()
+    def flatten(self, delta: Tensor, photo: int) -> Tensor:
+        return padded([self.windows[photo].as_grid(delta)], self.shape).flatten()
 
     def unflatten(self, delta: Tensor, photo: int) -> Tensor:
-        window = self.windows[photo]
-        return delta.view(3, self.height, self.width)[:, : window.height, : window.width]
+        height, width = self.windows[photo].size
+        return delta.view(self.shape)[:, :height, :width]
 
     def box(self) -> tuple[Tensor, Tensor]:
-        """The bounds on delta, which hold the padding at 0."""
-        boxes = [window.box(pixels) for window, pixels in zip(self.windows, self.photos, strict=True)]
-        low = torch.stack([self.flatten(low) for low, _ in boxes])
-        high = torch.stack([self.flatten(high) for _, high in boxes])
-        return low, high
+        """How far each cell may fall and rise before one of its pixels leaves [0, 1]. The padding stays at 0."""
+        cells = [window.cells(pixels) for window, pixels in zip(self.windows, self.photos, strict=True)]
+        darkest = padded([pixels.amin(2).amin(3) for pixels in cells], self.shape).flatten(1)
+        brightest = padded([pixels.amax(2).amax(3) for pixels in cells], self.shape, fill=255).flatten(1)
+        return from_levels(darkest).mul_(-self.cell), from_levels(255 - brightest).mul_(self.cell)
+
+    def crops(self, delta: Tensor, ids: Tensor) -> list[Tensor]:
+        """Only the change goes through the matrices, so low precision errs by a share of delta, not of the photo."""
+        grids = delta.to(self.lenses[0].rows.dtype).view(-1, *self.shape)
+        return [clean[ids] + rows[ids, None] @ grids @ cols[ids, None].mT for clean, rows, cols in self.lenses]
+
+    @cached_property
+    def normalise(self) -> Callable[[Tensor], Tensor]:
+        mean, std = torch.tensor([MEAN, STD], device=self.device).view(2, 3, 1, 1)
+        return lambda crops: (crops - mean) / std
 
     def quick_view(self, delta: Tensor, ids: Tensor) -> Tensor:
-        """Only the change goes through the matrices, so low precision errs by a share of delta, not of the photo."""
-        grids = delta.to(self.rows.dtype).view(-1, 3, self.height, self.width)
-        change = self.rows[ids, None] @ grids @ self.cols[ids, None].mT
-        return self.clean[ids] + change / self.std
+        return self.normalise(self.crops(delta, ids)[0])
 
     def true_view(self, delta: Tensor, ids: Tensor) -> Tensor:
         """What the grader's models would see, to the last bit."""
-
-        def perturbed(row: Tensor, photo: int) -> Tensor:
-            return self.windows[photo].add(self.unflatten(row, photo), from_levels(self.photos[photo])).clamp_(0, 1)
-
-        return preprocess(map(perturbed, delta, ids.tolist()))
+        crops = []
+        for row, photo in zip(delta, ids.tolist(), strict=True):
+            image = self.windows[photo].add(self.unflatten(row, photo), from_levels(self.photos[photo]))
+            crops.append(crop(image.clamp_(0, 1)))
+        return self.normalise(torch.stack(crops))
 
 
 # %% The problem
@@ -303,7 +348,7 @@ class Agent(NamedTuple):
     exact: Callable[[Tensor], Output]  # the same in full precision
     judges: Sequence[Judge]
     head: Tensor | None = None  # the last layer's weights, a row for each class
-    confirm: Sequence[Judge] = ()  # too slow for any but the answers that have passed all the other judges
+    confirm: Sequence[Judge] = ()  # the grader's own call, too slow for any but the answers that have passed the rest
 
 
 class OutOfTime(Exception):
@@ -332,6 +377,8 @@ class Clock:
 class View(Protocol):
     """What the search needs of its images, as a Batch gives it."""
 
+    def flatten(self, delta: Tensor, photo: int) -> Tensor: ...
+    def unflatten(self, delta: Tensor, photo: int) -> Tensor: ...
     def box(self) -> tuple[Tensor, Tensor]: ...
     def quick_view(self, delta: Tensor, ids: Tensor) -> Tensor: ...
     def true_view(self, delta: Tensor, ids: Tensor) -> Tensor: ...
@@ -433,13 +480,14 @@ def imitate_tf32(model: nn.Module, modes: Iterable[str]) -> nn.Module:
     return model
 
 
-def ask(problem: Problem, judges: Sequence[Judge], sign: int, inputs: Tensor, rows: Tensor) -> Tensor:
-    """These rows' worst margins, less the last judge's doubt. A row that is beyond doubt skips the later judges."""
-    worst = inputs.new_full(problem.labels.shape, CLEAR)
+def ask(judges: Sequence[Judge], sign: int, inputs: Tensor, labels: Tensor, clock: Clock) -> Tensor:
+    """Each row's worst margin, less the last judge's doubt. A row that is beyond doubt skips the later judges."""
+    worst = inputs.new_full(labels.shape, CLEAR)
+    rows = torch.arange(len(labels), device=labels.device)
     for model, doubt in judges:
         if len(rows):
-            problem.clock.passes += FORWARD_PASS * len(rows)
-            margins = sign * lead(model(inputs[rows]), problem.labels[rows])
+            clock.passes += FORWARD_PASS * len(rows)
+            margins = sign * lead(model(inputs[rows]), labels[rows])
             worst[rows] = worst[rows].minimum(margins.nan_to_num(-CLEAR))
             rows = rows[worst[rows].abs() < doubt]
     return worst - judges[-1].doubt if judges else worst
@@ -449,12 +497,13 @@ def ask(problem: Problem, judges: Sequence[Judge], sign: int, inputs: Tensor, ro
 def judge(problem: Problem, delta: Tensor) -> Tensor:
     """Rows x 2: the margin to spare in the fooled model and in the kept one. An answer needs both to be 0 or more."""
     inputs = problem.view.true_view(delta, problem.ids)
-    rows = torch.arange(len(delta), device=delta.device)
-    fooled = ask(problem, problem.fool.judges, -1, inputs, rows)
-    kept = ask(problem, problem.keep.judges, +1, inputs, rows)
-    passed = indices((fooled >= 0) & (kept >= 0))
-    fooled = fooled.minimum(ask(problem, problem.fool.confirm, -1, inputs, passed))
-    kept = kept.minimum(ask(problem, problem.keep.confirm, +1, inputs, passed))
+    fooled = ask(problem.fool.judges, -1, inputs, problem.labels, problem.clock)
+    kept = ask(problem.keep.judges, +1, inputs, problem.labels, problem.clock)
+    if not inputs.is_cpu:  # on a CPU, the first judge has the grader's arithmetic
+        rows = indices((fooled >= 0) & (kept >= 0))
+        passed = inputs[rows], problem.labels[rows], problem.clock
+        fooled[rows] = fooled[rows].minimum(ask(problem.fool.confirm, -1, *passed))
+        kept[rows] = kept[rows].minimum(ask(problem.keep.confirm, +1, *passed))
     return torch.stack([fooled, kept], 1)
 
 
@@ -542,6 +591,18 @@ class Answer(NamedTuple):
     norm: float = math.inf
     guarded: bool = False  # the kept model is near its own boundary
     raced: tuple[int, ...] = ()  # the rivals that have had a start
+    done: tuple[str, ...] = ()  # the rounds that it has had
+    idle: int = 0  # rounds in a row with no gain
+    fragile: bool = False  # it succeeds here, but not in every judge's arithmetic. The search gives no such answer
+
+    def order(self) -> tuple[bool, bool, float]:
+        """The lower, the better: a success, then one that holds in TF32, then a small one."""
+        return self.norm == math.inf, self.fragile, self.norm
+
+    def or_better(self, other: "Answer") -> Self:
+        """With the other's perturbation if that is better, and still with its own history."""
+        best = other if other.order() < self.order() else self
+        return self._replace(delta=best.delta, norm=best.norm, fragile=best.fragile)
 
 
 class Start(NamedTuple):
@@ -715,9 +776,10 @@ def land(problem: Problem, delta: Tensor, slack: float, tries: int = LANDINGS) -
     norms = delta.new_full(problem.labels.shape, math.inf)
     guarded = problem.guarded.clone()
     rows = torch.arange(len(delta), device=delta.device)
+    part = problem  # the rows that are still landing
     with suppress(OutOfTime):  # what has landed by then is kept
         for tries_left in reversed(range(tries)):
-            margins = judge(problem, delta)
+            margins = judge(part, delta)
             spare = margins.amin(1)
             better = indices((spare >= 0) & (delta.norm(dim=1) < norms[rows]))
             best[rows[better]] = delta[better]
@@ -727,18 +789,27 @@ def land(problem: Problem, delta: Tensor, slack: float, tries: int = LANDINGS) -
             again = indices((spare < 0) | ((spare > slack) & (norms[rows] > 0)))
             if not len(again) or not tries_left:
                 break
-            problem = replace(problem, guarded=guarded[rows])[again]
+            part = replace(part, guarded=guarded[rows])[again]
             rows = rows[again]
-            planes, _ = linearise(problem, delta[again], torch.full_like(rows, ANY))
+            planes, _ = linearise(part, delta[again], torch.full_like(rows, ANY))
             planes = planes._replace(margins=margins[again, : planes.margins.shape[1]])
-            delta = project(problem, (1 - LANDING_SHRINK) * planes.origin, planes, slack / 2)
+            delta = project(part, (1 - LANDING_SHRINK) * planes.origin, planes, slack / 2)
             slack *= BOLDER
-    return list(map(Answer, best.cpu(), norms.tolist(), guarded.tolist()))
+    return as_answers(problem, best, norms, guarded)
 
 
-def stack_deltas(answers: Sequence[Answer], like: Tensor) -> Tensor:
-    blank = torch.zeros(like.shape[1:])
-    return torch.stack([blank if answer.delta is None else answer.delta for answer in answers]).to(like)
+def stack_deltas(problem: Problem, answers: Sequence[Answer]) -> Tensor:
+    """The answers as rows of delta, with zeros where there is none."""
+    rows = []
+    for (delta, *_), photo in zip(answers, problem.ids.tolist(), strict=True):
+        rows.append(torch.zeros(problem.low.shape[1]) if delta is None else problem.view.flatten(delta, photo))
+    return torch.stack(rows).to(problem.low)
+
+
+def as_answers(problem: Problem, delta: Tensor, norms: Tensor, guarded: Tensor) -> list[Answer]:
+    """Rows of delta as answers, on the host and without their padding. A failure has an infinite norm."""
+    rows = zip(delta.cpu(), problem.ids.tolist(), norms.tolist(), guarded.tolist(), strict=True)
+    return [Answer(problem.view.unflatten(row, photo).clone(), norm, guard) for row, photo, norm, guard in rows]
 
 
 def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer], more: Sequence[Start] = ()) -> list[Answer]:
@@ -755,23 +826,21 @@ def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer], more: 
     if plan.sinks:
         starts += probe(problem, plan, PROBE_REACH * norms.nan_to_num(posinf=DDN_RADIUS))
     if not starts or norms.isfinite().any():  # the answer so far defends its place
-        starts.append(Start(stack_deltas(answers, like=zero), anyone, norms))
+        starts.append(Start(stack_deltas(problem, answers), anyone, norms))
 
     aim = problem.fool.judges[-1].doubt + plan.slack / 2
     for heat in plan.heats:
         starts = best_of([walk(problem, start, heat, aim) for start in starts], heat.survivors)
     landed = land(problem, starts[0].delta, plan.slack)
 
-    found = [[old, new] for old, new in zip(answers, landed, strict=True)]
     if racers and len(rows := indices(racers[0].cost <= 0)):  # the photo may succeed as it is
         for row, untouched in zip(rows.tolist(), land(problem[rows], zero[rows], plan.slack, tries=1), strict=True):
-            found[row].append(untouched)
+            landed[row] = landed[row].or_better(untouched)
     raced = [start.rivals.tolist() for start in racers]
     results = []
-    for row, candidates in enumerate(found):
-        best = min(candidates, key=lambda answer: answer.norm)  # with no success, the old answer and its None
-        tried = answers[row].raced + tuple(rivals[row] for rivals in raced)
-        results.append(Answer(best.delta, best.norm, landed[row].guarded, tried))
+    for row, (old, new) in enumerate(zip(answers, landed, strict=True)):
+        tried = old.raced + tuple(rivals[row] for rivals in raced)
+        results.append(old.or_better(new)._replace(guarded=new.guarded, raced=tried))
     return results
 
 
@@ -836,30 +905,21 @@ def rescue(problem: Problem, steps: int) -> Tensor:
 
 STATUS_WIDTH = 79
 STATUS_SECONDS = 20  # between two lines of progress in a log or a notebook
-RENAME_WAITS = (0.1, 0.3, 0.6)  # seconds. On Windows a virus scanner may hold a new file for a moment
+TERMINAL_SECONDS = 0.2  # and on a terminal
+SAVING_SHARE = 0.02  # of a run's time
 
 
 class InputError(Exception):
     """Something that the user can put right. The message names the cause."""
 
 
-def emit(stream: TextIO | None, text: str) -> None:
-    """Write text, unless the stream is closed, broken or no longer read."""
-    if stream is None:
-        return
-    with suppress(OSError, ValueError, TypeError):  # only a real file on a Unix can be asked
-        if not select.select([], [stream], [], 0.2)[1]:
-            return
-    try:
-        encoding = stream.encoding or "utf-8"
-        print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
-    except (OSError, ValueError):
-        with suppress(OSError, ValueError):  # or Python would fail again as it exits, and change the exit code
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+def emit(stream: TextIO, text: str) -> None:
+    with suppress(OSError, ValueError):  # the stream may be closed, as by `| head`
+        print(text, end="", file=stream, flush=True)
 
 
 def on_terminal() -> bool:
-    return sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+    return sys.stderr is not None and sys.stderr.isatty()
 
 
 def say(message: str) -> None:
@@ -878,17 +938,25 @@ class Status:
         self.quiet = quiet
         self.shown = time.monotonic()
 
-    def update(self, text: str) -> None:
-        if not self.quiet and on_terminal():
-            emit(sys.stderr, text[:STATUS_WIDTH].ljust(STATUS_WIDTH) + "\r")
-        elif not self.quiet and text and time.monotonic() > self.shown + STATUS_SECONDS:
+    def update(self, describe: Callable[[], str]) -> None:
+        pause = TERMINAL_SECONDS if on_terminal() else STATUS_SECONDS
+        if not self.quiet and time.monotonic() >= self.shown + pause:
             self.shown = time.monotonic()
-            say(text)
+            text = describe()
+            emit(sys.stderr, text[:STATUS_WIDTH].ljust(STATUS_WIDTH) + "\r" if on_terminal() else text + "\n")
+
+    def clear(self) -> None:
+        if not self.quiet and on_terminal():
+            emit(sys.stderr, " " * STATUS_WIDTH + "\r")
 
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def check_output(path: Path, kind: str, is_kind: Callable[[Path], object]) -> None:
@@ -899,16 +967,17 @@ def check_output(path: Path, kind: str, is_kind: Callable[[Path], object]) -> No
         raise InputError(f"cannot write {path}: the folder {path.parent} is read-only")
     if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
         raise InputError(f"cannot write {path}: it is a folder, a device or a read-only file")
-    if path.exists() and path.stat().st_size and not is_kind(path):
+    if has_content(path) and not is_kind(path):
         raise InputError(f"{path} is not {kind}, so it is left as it is; choose another name")
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
-    """A hidden file beside `path`, which is gone when the block ends."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+def whole_file(path: Path) -> Iterator[Path]:
+    """A hidden draft to write to, which takes the name `path` if the block ends without an error."""
+    draft = path.with_name(f".{path.name}.draft")  # always this name, so the next run clears up after a killed one
     try:
         yield draft
+        draft.replace(path)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides a full disk
         if not isinstance(cause, OSError):
@@ -918,20 +987,23 @@ def draft_of(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def rename(draft: Path, path: Path) -> Path:
-    for seconds in RENAME_WAITS:
-        with suppress(PermissionError):
-            return draft.replace(path)
-        time.sleep(seconds)
-    return draft.replace(path)
+class Saver:
+    """Saves the output during a run, so rarely that this takes a small share of the time."""
 
+    def __init__(self, save: Callable[[], None], seconds: float = 0) -> None:
+        self.save = save
+        self.seconds = seconds  # that a save takes: a guess, until there has been one
+        self.saved = time.monotonic()
 
-@contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
-    """A draft to write to, which takes the name `path` if the block ends without an error."""
-    with draft_of(path) as draft:
-        yield draft
-        rename(draft, path)
+    def now_and_then(self, now: bool = False) -> None:
+        started = time.monotonic()
+        if now or started >= self.saved + self.seconds / SAVING_SHARE:
+            try:
+                self.save()
+            except OSError as error:  # there may be room again by the end
+                say(f"warning: {error}")
+            self.saved = time.monotonic()
+            self.seconds = self.saved - started
 
 
 # %% Photos
@@ -1040,8 +1112,6 @@ VIT = Weights(
     "fecf81b492bd13ee7a5297cb74d1d417aac8bf7e1b7d96aed89c4691984587ed",
     53.862,
 )
-OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-OLD_MAGIC_BYTES = 32  # a file in torch's old format has that number this near its start
 GET_WEIGHTS = "Run `python download_models.py DIR` on a machine with network, and set MODELS_DIR to that folder."
 
 
@@ -1070,17 +1140,6 @@ def find_weights(weights: Weights, folder: str | Path | None) -> Path:
     return found[0] if found else download(weights)
 
 
-def refuse_old_format(path: Path) -> None:
-    """For a checkpoint that did not load. Today's torch reads its old format only by running the file's code."""
-    with path.open("rb") as file:
-        start = file.read(OLD_MAGIC_BYTES)
-    if OLD_MAGIC in start or tarfile.is_tarfile(path):
-        raise InputError(
-            f"{path} is in torch's old format, from before its zip format, which cannot be read safely. If you trust "
-            "the file, convert it with `torch.save(torch.load(OLD, weights_only=False), NEW)`"
-        )
-
-
 def load_weights(weights: Weights, path: Path) -> nn.Module:
     with torch.device("meta"):
         model = torchvision.models.resnet18() if weights == RESNET else timm.create_model("vit_tiny_patch16_224")
@@ -1088,8 +1147,7 @@ def load_weights(weights: Weights, path: Path) -> nn.Module:
         state = torch.load(path, "cpu", weights_only=True) if path.suffix == ".pth" else load_file(path)
         model.load_state_dict(state, assign=True)
     except Exception as error:  # a damaged file can raise anything
-        refuse_old_format(path)
-        raise InputError(f"{path} is damaged, or holds another model. {GET_WEIGHTS}") from error
+        raise InputError(f"cannot load {path} as the contest's model ({first_line(error)}). {GET_WEIGHTS}") from error
     tensors = [tensor.detach().flatten().float() for tensor in state.values() if tensor.is_floating_point()]
     wave = torch.arange(max(map(len, tensors))).cos()
     if not abs(sum(float(tensor @ wave[: len(tensor)]) for tensor in tensors) - weights.checksum) < 0.02:
@@ -1164,8 +1222,7 @@ def make_agent(model: Any, speed_up: Callable[..., Any], mixes: Sequence[Any], e
         quick = low_precision or exact
     judges = [Judge(imitate_tf32(model, chain([first], repeat(rest))), doubt) for first, rest, doubt in mixes]
     head = [layer for layer in plain.modules() if isinstance(layer, nn.Linear)][-1].weight
-    confirm = [] if engine.device == CPU else [Judge(partial(as_the_grader_calls, plain), GRADER_DOUBT)]
-    return Agent(quick, exact, judges, head, confirm)
+    return Agent(quick, exact, judges, head, confirm=[Judge(partial(as_the_grader_calls, plain), GRADER_DOUBT)])
 
 
 def make_roles(models: Sequence[nn.Module], engine: Engine) -> dict[str, tuple[Agent, Agent]]:
@@ -1187,7 +1244,10 @@ def make_roles(models: Sequence[nn.Module], engine: Engine) -> dict[str, tuple[A
 ROOM = {"cpu": 4, "mps": 16}  # a batch's places for photos
 GPU_ROOM = 64
 MOST_WORKERS = 4  # more threads would wait for the GIL, so further cores go inside the operations
+LATE_SECONDS = 2  # how long a rank waits for the others, once the clock has stopped
+POLL_SECONDS = 0.05
 Job = Callable[[Engine, Sequence[Any]], None]
+Jobs = Sequence[tuple[Job, Sequence[Any]]]  # each with its batch
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -1239,24 +1299,26 @@ class Crew:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.pool.shutdown()
+        self.pool.shutdown(cancel_futures=True)
         torch.set_num_threads(self.threads)
 
-    def pack(self, items: Iterable[Any]) -> list[list[Any]]:
-        """Every item in a batch is padded to the largest, so that is the size that counts."""
+    def pack(self, items: Sequence[Any], among: int = 0) -> list[list[Any]]:
+        """Batches that fit, and that leave a share for each worker of these items, or of the `among` in all."""
+        share = math.ceil((among or len(items)) / self.workers)
         batches: list[list[Any]] = []
         for item in items:
-            if batches and self.fits([*batches[-1], item]):
+            if batches and len(batches[-1]) < share and self.fits([*batches[-1], item]):
                 batches[-1].append(item)
             else:
                 batches.append([item])
         return batches
 
     def fits(self, batch: Sequence[Any]) -> bool:
+        """Every item in a batch is padded to the largest, so that is the size that counts."""
         return len(batch) * max(item.places for item in batch) <= self.room
 
-    def run(self, jobs: Sequence[tuple[Job, Sequence[Any]]]) -> list[tuple[Any, str]]:
-        """Gives the items that no engine could do, each with the reason."""
+    def run(self, jobs: Jobs, meanwhile: Callable[[], None] = lambda: None) -> list[tuple[Any, str]]:
+        """Gives the items that no engine could do, each with the reason. `meanwhile` is called as each batch ends."""
 
         def work(job: Job, batch: Sequence[Any]) -> None:
             torch.set_num_threads(self.threads // min(self.workers, len(jobs)))
@@ -1264,8 +1326,9 @@ class Crew:
                 self.attempt(job, batch)
 
         self.faults = []
-        for future in [self.pool.submit(work, *job) for job in jobs]:
+        for future in as_completed([self.pool.submit(work, *job) for job in jobs]):
             future.result()
+            meanwhile()
         return self.faults
 
     def attempt(self, job: Job, batch: Sequence[Any]) -> None:
@@ -1307,106 +1370,6 @@ class Crew:
                 self.room = self.room_on(engine.device)
 
 
-# %% Saved work
-# Every answer goes to a work folder at once, under a fingerprint of all that it depends on. That gives
-# resuming, flat memory, and torchrun on any number of machines. The run goes on without the folder too.
-
-HELD_BYTES = 500_000_000  # answers stay in memory as well, up to this: enough for a contest's split
-LATE_SECONDS = 2  # how long past the deadline rank 0 waits for the others
-
-
-def fingerprint(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-
-
-def code_facts(value: Any) -> object:
-    """What a constant, function or class does, from its bytecode: in a notebook there is no file to hash."""
-    if isinstance(value, type):
-        members = vars(value).items()
-        return [code_facts(member) for name, member in members if inspect.isfunction(member) or name[:2] != "__"]
-    if isinstance(value, property):
-        return code_facts(value.fget)
-    if inspect.isfunction(value):
-        function = inspect.unwrap(value)
-        return code_facts(function.__code__), code_facts(function.__defaults__)
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, code_facts(value.co_consts)
-    if isinstance(value, dict | list | tuple):
-        return [code_facts(part) for part in (value.items() if isinstance(value, dict) else value)]
-    return value if isinstance(value, int | float | str | range) else None
-
-
-def code_fingerprint(names: Mapping[str, Any]) -> str:
-    """Of a module's own functions, classes and capitalised constants."""
-    facts = []
-    for name, value in sorted(names.items()):
-        own = callable(value) and getattr(value, "__module__", None) == names["__name__"]
-        if own or (name.isupper() and name != "LAUNCHED"):
-            facts.append(code_facts(value))
-    return fingerprint(facts)
-
-
-class Work:
-    """Saved values by name, in a folder that this process holds."""
-
-    def __init__(self, folder: Path, rank: int = 0) -> None:
-        self.folder = folder
-        self.lock = filelock.FileLock(folder / f"double-agent-{rank}.lock", timeout=0)
-        self.held: dict[str, bytes] = {}
-        self.warned = False
-
-    def __enter__(self) -> Self:
-        try:
-            self.folder.mkdir(exist_ok=True)
-            self.lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(f"another run is writing to the same place, and holds {self.folder}") from error
-        except (OSError, NotImplementedError) as error:
-            say(f"warning: going on without a lock on {self.folder}: {error}")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with suppress(OSError):
-            self.lock.release()
-            Path(self.lock.lock_file).unlink(missing_ok=True)
-            self.folder.rmdir()  # only if it is empty
-
-    def save(self, name: str, value: Mapping[str, Any]) -> None:
-        data = io.BytesIO()
-        torch.save(value, data)
-        hold = name in self.held or sum(map(len, list(self.held.values()))) < HELD_BYTES
-        try:
-            with whole_file(self.folder / f"{name}.answer") as draft:
-                draft.write_bytes(data.getvalue())
-        except OSError as error:
-            hold = True
-            if not self.warned:
-                say(f"warning: the work stays in memory: {error}")
-            self.warned = True
-        if hold:
-            self.held[name] = data.getvalue()
-
-    def load(self, name: str) -> dict[str, Any]:
-        """Empty if it was never saved, or cannot be read."""
-        with suppress(Exception):
-            data = self.held.get(name) or (self.folder / f"{name}.answer").read_bytes()
-            return torch.load(io.BytesIO(data), weights_only=True)
-        return {}
-
-    def files(self) -> list[Path]:
-        """Those that we wrote, with the drafts that a killed run left."""
-        ours = re.compile(r"\.?[0-9a-f]{24}\.answer(\.\d+\.draft)?")
-        return [path for path in self.folder.glob("*answer*") if ours.fullmatch(path.name)]
-
-    def finish(self, done: bool) -> None:
-        if done:
-            for path in self.files():
-                with suppress(OSError):
-                    path.unlink()
-        elif self.files():
-            say(f"stopped with work left to do; another run goes on from {self.folder}")
-
-
 @contextmanager
 def stop_on_signals(clock: Clock) -> Iterator[None]:
     """Ctrl-C and SIGTERM only stop the clock, so that the best so far is written."""
@@ -1419,14 +1382,25 @@ def stop_on_signals(clock: Clock) -> Iterator[None]:
 
 
 class Team:
-    """torchrun's processes, or just this one. Rank 0 writes the result, and the others wait for it."""
+    """The processes that write one output: torchrun's, or just this one. They take turns, and keep other runs out."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, out: Path, clock: Clock) -> None:
+        self.out = out
         self.clock = clock
         self.rank = int(os.environ.get("RANK", 0))
         self.size = int(os.environ.get("WORLD_SIZE", 1))
+        self.run_lock = filelock.FileLock(out.with_name(f".{out.name}.lock"), timeout=0)
+        self.turn_lock = filelock.FileLock(out.with_name(f".{out.name}.turn"))
 
     def __enter__(self) -> Self:
+        try:
+            if self.rank == 0:
+                self.run_lock.acquire()
+        except filelock.Timeout as error:
+            raise InputError(f"another run is writing {self.out}") from error
+        except (OSError, NotImplementedError) as error:  # some file systems have no locks. One process needs none
+            if self.size > 1:
+                raise InputError(f"torchrun's processes need a folder with file locks: {error}") from error
         if self.size > 1:
             self.store = next(torch.distributed.rendezvous("env://"))[0]
             job = os.environ.get("TORCHELASTIC_RESTART_COUNT")
@@ -1434,200 +1408,337 @@ class Team:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.size > 1 and self.rank == 0:
-            self.store.set(f"{self.meeting}/0", "")
+        if self.rank == 0:
+            self.run_lock.release()
+            for lock in (self.run_lock, self.turn_lock):
+                with suppress(OSError):
+                    os.unlink(lock.lock_file)
+            if self.size > 1:
+                self.store.set(f"{self.meeting}/0", "")
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Each process reads the output, puts its own part in, and writes it back. So only one may at a time."""
+        return self.turn_lock if self.size > 1 else nullcontext()
 
     def gather(self, report: Any) -> list[Any]:
-        """For rank 0, every rank's report. If one never comes, the run counts as interrupted."""
+        """For rank 0, the report of every rank that has one. The others wait for its end, and get their own."""
         if self.size == 1:
             return [report]
         if self.rank > 0:
             with suppress(RuntimeError):  # rank 0 may take the store with it when it exits
-                if not self.clock.interrupted:
-                    self.store.set(f"{self.meeting}/{self.rank}", json.dumps(report))
-                self.wait_for([f"{self.meeting}/0"], patience=math.inf)
-            return []
+                self.store.set(f"{self.meeting}/{self.rank}", json.dumps(report))
+                self.wait_for([f"{self.meeting}/0"])
+            return [report]
         keys = [f"{self.meeting}/{rank}" for rank in range(1, self.size)]
-        self.wait_for(keys, LATE_SECONDS)
-        return [report, *(json.loads(self.store.get(key)) for key in keys if self.store.check([key]))]
+        self.wait_for(keys)
+        with self.turn():  # a late rank may still be writing
+            return [report, *(json.loads(self.store.get(key)) for key in keys if self.store.check([key]))]
 
-    def wait_for(self, keys: list[str], patience: float) -> None:
-        while not self.clock.interrupted and not self.store.check(keys):
-            self.clock.interrupted |= self.clock.left() < -patience
-            time.sleep(0.05)
+    def wait_for(self, keys: list[str]) -> None:
+        late = 0.0
+        while late < LATE_SECONDS and not self.store.check(keys):
+            time.sleep(POLL_SECONDS)
+            if self.clock.left() <= 0:
+                with self.turn():  # the time in which others write does not count
+                    late += POLL_SECONDS
 
 
-# %% The schedule
-# First every photo gets an answer, in a rush if need be. Then DDN rescues the lost. The time that
-# remains goes, in waves, to the answers from which another round is likely to gain the most score.
+# %% The rounds
+# First every photo gets an answer. Then DDN rescues the lost. The time that remains goes, in waves,
+# to the answers from which another round is likely to gain the most score.
 
-KINDS = ("a", "b")
 WAVE_SHARE = 0.25  # of the answers
 WAVE_BATCHES = 6  # the least for each worker, since a worker idles at the end of a wave
 PLACE_CELLS = 500 * 500  # a photo takes a place in a batch for each square of this many cells
 PLACE_VALUES = 6_000_000  # or for this many values, if that is more
-FIRST_PACE = {"cpu": 0.5}  # a worker's seconds for a first answer, until it has been measured
-GPU_PACE = 0.1
-PACE_LEARNING = 0.4  # the latest batch's weight in the measured pace
-DDN_OVERHEAD = 2  # steps' worth of time that a photo takes besides its steps
-DDN_OVERTIME = 40  # further steps of a shortened run, while a type has had no success
-RUSH_SPEED = 2.2  # over the first round's
-CAUTION = 1.2  # the pace may worsen by this much
-Key = TypeVar("Key")
+NO_ANSWER = Answer()
 
 
-class Progress(NamedTuple):
-    """Where one answer stands."""
+@dataclass(eq=False)
+class Task:
+    """One answer that is sought, such as type A of one photo."""
 
+    photo: Any
     plans: Sequence[Plan]  # the rounds that it may have
-    values: int = 1  # in its image: the score counts the norm over this
-    norm: float = math.inf
-    done: tuple[str, ...] = ()  # the plans that it has had
-    idle: int = 0  # rounds in a row with no gain
+    shape: Sequence[int] = (1, 1, 1)  # the photo's
+    kind: str = ""  # a batch holds tasks of one kind
+    answer: Answer = NO_ANSWER
+    start: Answer = NO_ANSWER  # what that was when the run began, without its delta
+    fault: str = ""  # why it was given up
+
+    @property
+    def cost(self) -> float:
+        """What the answer adds to the score's mean norm."""
+        return self.answer.norm / math.prod(self.shape)
+
+    @property
+    def reached(self) -> bool:
+        return self.answer.norm < math.inf or bool(self.answer.done)
+
+    @cached_property
+    def side(self) -> int:
+        return min(self.shape[1:])
+
+    @cached_property
+    def places(self) -> int:
+        cells = (self.side / cell_side(self.shape)) ** 2
+        return math.ceil(max(cells / PLACE_CELLS, math.prod(self.shape) / PLACE_VALUES))
 
     def next_plan(self) -> Plan | None:
-        if self.norm == math.inf and self.plans[0].name in self.done and RESCUE.name not in self.done:
-            return RESCUE
-        if self.norm == 0 or self.idle >= PATIENCE:
-            return None
-        return next((plan for plan in self.plans if plan.name not in self.done), None)
+        answer = self.answer
+        plans = self.plans
+        if answer.fragile:
+            plans = [MEND, *plans]
+        elif answer.norm == math.inf and plans[0].name in answer.done and RESCUE.name not in answer.done:
+            plans = [RESCUE]
+        elif answer.norm == 0 or answer.idle >= PATIENCE:
+            plans = []
+        return next((plan for plan in plans if plan.name not in answer.done and not self.fault), None)
 
     def promise(self, plan: Plan) -> float:
-        """The score that this plan may gain, for its time. A failure promises most of all."""
-        return self.norm / self.values * plan.worth / (1 + self.idle) if self.norm < math.inf else plan.worth
+        """The score that this plan may gain, for its time."""
+        return math.inf if self.answer.fragile else self.cost * plan.worth / (1 + self.answer.idle)
 
-    def after(self, plan: Plan, norm: float) -> Self:
-        idle = 0 if norm < (1 - LEAST_GAIN) * self.norm else self.idle + 1
-        return self._replace(norm=norm, done=(*self.done, plan.name), idle=idle)
-
-    def record(self, answer: Answer) -> dict[str, Any]:
-        """What the work folder holds. The plans are not in it, so a run may go on with another effort."""
-        return {"answer": answer._asdict(), "progress": {"norm": self.norm, "done": self.done, "idle": self.idle}}
-
-
-def schedule(progress: Mapping[Key, Progress], least: int, clock: Clock) -> Iterator[dict[Plan, list[Key]]]:
-    """Wave after wave, who gets which plan. The caller runs each wave, and brings `progress` up to date."""
-    while clock.left() > 0:
-        due = {key: plan for key, state in progress.items() if (plan := state.next_plan())}
-        unanswered = [key for key in due if not progress[key].done]
-        lost = [key for key in due if progress[key].norm == math.inf]
-        promising = sorted(due, key=lambda key: progress[key].promise(due[key]), reverse=True)
-        wave = defaultdict(list)
-        for key in unanswered or lost or promising[: max(least, int(WAVE_SHARE * len(progress)))]:
-            wave[due[key]].append(key)
-        if not wave:
-            return
-        yield wave
+    def record(self, plan: Plan, found: Answer, clock: Clock) -> None:
+        """Keep what a round found. If the clock cut it short, it does not count as done, and is run again."""
+        old = self.answer
+        if clock.left() <= 0:
+            self.answer = old.or_better(found)
+        else:
+            idle = 0 if found.norm < (1 - LEAST_GAIN) * old.norm else old.idle + 1
+            self.answer = found._replace(done=(*old.done, plan.name), idle=idle)
 
 
-class Task(NamedTuple):
-    """One photo and type."""
-
-    photo: Photo
-    kind: str
-    digest: str  # of the photo's file
-    name: str  # in the work folder
-
-    @property
-    def member(self) -> str:
-        return member_name(self.photo.idx, self.kind)
-
-    @property
-    def side(self) -> int:
-        return min(self.photo.shape[1:])
-
-    @property
-    def places(self) -> int:
-        cells = (self.side / cell_side(self.photo.shape)) ** 2
-        return math.ceil(max(cells / PLACE_CELLS, math.prod(self.photo.shape) / PLACE_VALUES))
-
-    def unchanged(self) -> bool:
-        with suppress(OSError):
-            return sha256(self.photo.path) == self.digest
-        return False
-
-    def pixels(self) -> Tensor:
-        if not self.unchanged():
-            raise InputError(f"{self.photo.path} changed during the run")
-        return read_pixels(self.photo.path)
+def next_wave(tasks: Sequence[Task], least: int) -> dict[Task, Plan]:
+    """Who gets which round now. It is empty when the search has come to its end."""
+    due = {task: plan for task in tasks if (plan := task.next_plan())}
+    unreached = [task for task in due if not task.reached]
+    lost = [task for task in due if task.answer.norm == math.inf]
+    promising = sorted(due, key=lambda task: task.promise(due[task]), reverse=True)
+    return {task: due[task] for task in unreached or lost or promising[: max(least, int(WAVE_SHARE * len(tasks)))]}
 
 
-def by_photo(tasks: Sequence[Task]) -> list[tuple[Task, Task]]:
-    return list(zip(tasks[::2], tasks[1::2], strict=True))
+def run_rounds(tasks: Sequence[Task], play: Callable[..., None], crew: Crew, meanwhile: Callable[[], None]) -> None:
+    """Wave after wave, until the search or the time ends. `play(plan, engine, batch)` runs and records one round."""
+    while crew.clock.left() > 0 and (wave := next_wave(tasks, WAVE_BATCHES * crew.room * crew.workers)):
+        groups = defaultdict(list)
+        for task in sorted(wave, key=lambda task: (task.places, task.side)):
+            groups[wave[task], task.kind].append(task)
+        jobs = []
+        for (plan, _), group in groups.items():
+            jobs += [(partial(play, plan), batch) for batch in crew.pack(group, among=len(wave))]
+        jobs.sort(key=lambda job: job[1][0].side)  # small photos weigh most in the score
+        for task, reason in crew.run(jobs, meanwhile):
+            task.fault = reason
+
+
+# %% The zip
+# The zip is all that a run keeps. An answer needs no history, since the judges can tell at any time
+# whether it succeeds and how small it is. So a zip that is there already is simply the start.
+
+KINDS = ("a", "b")
+MEMBER = re.compile(r"\d+_[ab]\.pt")
+CLUTTER = re.compile(r"\._.*|\.DS_Store")  # what macOS adds to a zip
+MAX_MEMBER_BYTES = 2**32  # more than any photo's tensor
+HISTORY = ("guarded", "raced", "done", "idle")  # what a member's comment holds of its answer
+
+
+def member_name(index: int, kind: str) -> str:
+    return f"{index}_{kind}.pt"
+
+
+class Submission(zipfile.ZipFile):
+    """An open zip. As in the grader, members go by base name, and of two with one name the later counts."""
+
+    def __init__(self, path: str | Path) -> None:
+        try:
+            super().__init__(path)
+        except (OSError, zipfile.BadZipFile) as error:
+            raise InputError(f"cannot read {path} as a zip: {error}") from error
+        self.members = {PurePosixPath(info.filename).name: info for info in self.infolist() if not info.is_dir()}
+
+    def answer(self, name: str, shape: Sequence[int]) -> Answer:
+        """A member that is yet to be judged, with the history in its comment. Another program's has none."""
+        answer = NO_ANSWER
+        with suppress(Exception):  # as in the grader, whatever does not load is no tensor
+            delta = torch.load(io.BytesIO(self.read(self.members[name])), CPU, weights_only=True)
+            if delta.shape == shape and delta.is_floating_point() and delta.isfinite().all():
+                answer = Answer(delta.detach().float())
+                guarded, raced, done, idle = map(json.loads(self.members[name].comment).get, HISTORY)
+                answer = Answer(answer.delta, math.inf, bool(guarded), tuple(raced), tuple(done), int(idle))
+        return answer
+
+
+def is_submission(path: Path) -> bool:
+    with suppress(InputError), Submission(path) as archive:
+        return all(MEMBER.fullmatch(name) or CLUTTER.fullmatch(name) for name in archive.members)
+    return False
+
+
+def add_member(archive: zipfile.ZipFile, name: str, delta: Tensor, comment: str = "") -> None:
+    with archive.open(name, "w", force_zip64=delta.nbytes > zipfile.ZIP64_LIMIT // 2) as stream:
+        torch.save(delta, stream)
+    archive.getinfo(name).comment = comment.encode()
+
+
+def carry_over(path: Path, archive: zipfile.ZipFile) -> None:
+    """Copy the members that the archive lacks, as they are: another rank's, or those that we could not judge."""
+    with Submission(path) as earlier:
+        for name in sorted(filter(MEMBER.fullmatch, earlier.members.keys() - archive.namelist())):
+            with suppress(zipfile.BadZipFile, zlib.error):  # a damaged member is no answer
+                archive.writestr(name, earlier.read(earlier.members[name]))
+                archive.getinfo(name).comment = earlier.members[name].comment
+
+
+def best_prefix(costs: Sequence[float], photos: int) -> tuple[int, float]:
+    """How many successes to keep, the cheapest first, and the score. One can cost more through PF than it earns."""
+    totals = accumulate(costs, initial=0)
+    scores = [contest_score(kept, photos, total / photos) for kept, total in enumerate(totals)]
+    return scores.index(max(scores)), max(scores)
+
+
+def worth_keeping(tasks: Sequence[Task]) -> tuple[set[Task], float]:
+    """The tasks whose answers raise the score, and that score."""
+    costs = {task: cost for task in tasks if (cost := task.cost) < math.inf}
+    number, score = best_prefix(sorted(costs.values()), max(1, len(tasks) // len(KINDS)))
+    return set(sorted(costs, key=costs.__getitem__)[:number]), score
+
+
+# %% A run
+#     photos + the zips to start from -> answers in memory -> rounds -> the zip, now and then and at the end
+
+FIRST_ROUND_PASSES = 10  # for one answer, with its judging
+RUSH_SPEED = 2.2  # over the first round's
+PACE_LEARNING = 0.4  # the latest batch's weight in the measured pace
+CAUTION = 1.2  # the pace may worsen by this much
+DDN_OVERHEAD = 2  # steps' worth of time that a photo takes besides its steps
+DDN_OVERTIME = 40  # further steps of a shortened run, while a type has had no success
+DDN_WHOLE = Plan("ddn", slack=0)  # how a photo's history tells the whole recipe from a shortened run
 
 
 class Run:
-    """This process's tasks, and how far each has come."""
+    """This process's share of a split: its photos and their answers, all in memory."""
 
-    def __init__(self, tasks: Sequence[Task], effort: str, work: Work, clock: Clock, status: Status) -> None:
-        self.work = work
-        self.clock = clock
-        self.status = status
-        self.faulty: set[int] = set()
-        self.progress = {}
-        for task in tasks:
-            fresh = Progress(ROUNDS[task.kind][: EFFORTS[effort]], math.prod(task.photo.shape))
-            self.progress[task] = fresh._replace(**work.load(task.name).get("progress", {}))
+    def __init__(self, photos: Sequence[Photo], effort: str, models: Sequence[nn.Module], crew: Crew) -> None:
+        self.models = models
+        self.crew = crew
+        self.clock = crew.clock
+        self.pairs = {p: [Task(p, ROUNDS[kind][: EFFORTS[effort]], p.shape, kind) for kind in KINDS] for p in photos}
+        self.tasks = [task for pair in self.pairs.values() for task in pair]
+        self.windows: dict[Photo, Window] = {}  # of the photos that have been read, and whose starts have been judged
+        self.saved: list[Answer] | None = None  # what the zip holds
+        self.paces: dict[Engine, float] = {}  # a worker's seconds for a first answer
+        self.make_roles = cache(partial(make_roles, models))
+        self.building = threading.Lock()
 
-    def record(self, task: Task, plan: Plan, answer: Answer) -> None:
-        state = self.progress[task].after(plan, answer.norm)
-        self.work.save(task.name, state.record(answer))
-        self.progress[task] = state
-        self.status.update(self.describe())
+    def agents(self, engine: Engine, kind: str) -> tuple[Agent, Agent]:
+        with self.building:
+            return self.make_roles(engine)[kind]
 
-    def drop(self, photo: Photo, reason: str) -> None:
-        if photo.idx not in self.faulty:
-            say(f"warning: giving up on photo {photo.idx} ({photo.path.name}): {reason}")
-        self.faulty.add(photo.idx)
-        for task in [task for task in self.progress if task.photo == photo]:
-            del self.progress[task]
+    @torch.no_grad()
+    def assess(self, task: Task, window: Window, given: Answer, engine: Engine) -> Answer:
+        """A zip's member with its norm, if it succeeds."""
+        if given.delta is None:
+            return NO_ANSWER
+        fool, keep = self.agents(engine, task.kind)
+        inputs = preprocess([(from_levels(window.pixels) + given.delta).to(engine.device).clamp(0, 1)])
+        labels = torch.tensor([task.photo.label], device=engine.device)
+
+        def holds(judges: Sequence[Judge], sign: int) -> bool:
+            return bool(ask(judges, sign, inputs, labels, self.clock) > -judges[-1].doubt)
+
+        if not (holds(fool.confirm, -1) and holds(keep.confirm, +1)):
+            return NO_ANSWER
+        fragile = not (holds(fool.judges, -1) and holds(keep.judges, +1))
+        grid = window.as_grid(given.delta)  # the search's own answers are grids, which take less memory
+        delta = grid if window.as_whole(grid).equal(given.delta) else given.delta
+        return given._replace(delta=delta, norm=float(given.delta.norm()), fragile=fragile)
+
+    def read(self, archives: Sequence[Submission], engine: Engine, batch: Sequence[Task]) -> None:
+        """Decode one photo, for the whole run, and take the best answers that the zips have for it."""
+        photo = batch[0].photo
+        window = graders_window(read_pixels(photo.path))
+        if window.pixels.shape != photo.shape:
+            raise InputError(f"{photo.path} changed during the run")
+        for task in self.pairs[photo]:
+            given = (archive.answer(member_name(photo.idx, task.kind), photo.shape) for archive in archives)
+            starts = (self.assess(task, window, answer, engine) for answer in given)
+            task.answer = min(starts, key=Answer.order, default=NO_ANSWER)
+            task.start = task.answer._replace(delta=None)
+        self.windows[photo] = window
+
+    def start(self, paths: Sequence[Path], meanwhile: Callable[[], None]) -> None:
+        with ExitStack() as stack, convolutions_in("ieee"):
+            job = partial(self.read, [stack.enter_context(Submission(path)) for path in paths])
+            for first, reason in self.crew.run([(job, pair[:1]) for pair in self.pairs.values()], meanwhile):
+                for task in self.pairs[first.photo]:
+                    task.answer = NO_ANSWER
+                    task.fault = reason
+
+    def first_pace(self, engine: Engine, agent: Agent) -> float:
+        """From the time of one pass, since a busy machine may be many times slower than any guess."""
+        leaf = torch.zeros(1, 3, CROP, CROP, device=engine.device, requires_grad=True)
+        for _ in range(2):  # the first builds the kernels
+            started = time.monotonic()
+            gradient(agent.quick(leaf).logits, leaf).cpu()
+        return FIRST_ROUND_PASSES * (time.monotonic() - started)
+
+    def play(self, plan: Plan, engine: Engine, tasks: Sequence[Task]) -> None:
+        """One round for a batch of one type. A first round is rushed if the other photos would get none in time."""
+        fool, keep = self.agents(engine, tasks[0].kind)
+        timed = not tasks[0].reached and self.clock.deadline < math.inf
+        if timed:
+            pace = self.paces.get(engine) or self.first_pace(engine, fool)
+            waiting = sum(not (task.reached or task.fault) for task in self.tasks)
+            plan = RUSH if self.clock.left() < CAUTION * pace * waiting / self.crew.workers else plan
+
+        started = time.monotonic()
+        batch = Batch([self.windows[task.photo] for task in tasks], engine.device, engine.dtype)
+        labels = torch.tensor([task.photo.label for task in tasks], device=engine.device)
+        found = search_round(pose(fool, keep, batch, labels, self.clock), plan, [task.answer for task in tasks])
+        for task, answer in zip(tasks, found, strict=True):
+            task.record(plan, answer, self.clock)
+        if timed:
+            seconds = (time.monotonic() - started) / len(tasks) * (RUSH_SPEED if plan == RUSH else 1)
+            self.paces[engine] = pace + PACE_LEARNING * (seconds - pace)
 
     def describe(self) -> str:
-        states = list(self.progress.values())
-        costs = sorted(state.norm / state.values for state in states if state.norm < math.inf)
-        _, score = best_prefix(costs, len(states) // 2)
-        return f"score so far {score:.3f}, {len(costs)} of {len(states)} answers{self.clock.note()}"
+        kept, score = worth_keeping(self.tasks)
+        return f"score so far {score:.3f}, {len(kept)} of {len(self.tasks)} answers{self.clock.note()}"
 
+    def save(self, out: Path, comment: str, team: Team) -> None:
+        """Write the whole zip, unless it holds these answers already. The workers may go on meanwhile."""
+        tasks = [replace(task) for task in self.tasks]
+        if self.saved and all(task.answer is saved for task, saved in zip(tasks, self.saved, strict=True)):
+            return
+        kept, _ = worth_keeping(tasks)
+        with team.turn(), whole_file(out) as draft, zipfile.ZipFile(draft, "w") as archive:
+            archive.comment = comment.encode()
+            for task in (task for task in tasks if task.photo in self.windows):
+                answer = task.answer if task in kept else NO_ANSWER
+                delta = torch.zeros(task.shape) if answer.delta is None else answer.delta
+                history = json.dumps({name: getattr(answer, name) for name in HISTORY})
+                name = member_name(task.photo.idx, task.kind)
+                add_member(archive, name, self.windows[task.photo].as_whole(delta), history)
+            if has_content(out):
+                carry_over(out, archive)
+        self.saved = [task.answer for task in tasks]
 
-def improve(run: Run, tasks: Sequence[Task], plan: Plan, agents: tuple[Agent, Agent], engine: Engine) -> None:
-    """One round for a batch of one type: from the work folder, through the search, and back."""
-    batch = Batch([task.pixels() for task in tasks], engine.device, engine.dtype)
-    labels = torch.tensor([task.photo.label for task in tasks], device=engine.device)
-    problem = pose(*agents, batch, labels, run.clock)
-    answers = [Answer(**run.work.load(task.name).get("answer", {})) for task in tasks]
-    flat = [a._replace(delta=None if a.delta is None else batch.flatten(a.delta)) for a in answers]
-    for row, answer in enumerate(search_round(problem, plan, flat)):
-        grid = None if answer.delta is None else batch.unflatten(answer.delta, row).clone()
-        run.record(tasks[row], plan, answer._replace(delta=grid))
-
-
-def run_search(run: Run, models: Sequence[nn.Module], crew: Crew) -> bool:
-    """Gives whether the search came to its end, before the clock did."""
-    roles = cache(partial(make_roles, models))
-    building = threading.Lock()
-    paces: dict[Engine, float] = {}
-
-    def job(plan: Plan, engine: Engine, tasks: Sequence[Task]) -> None:
-        with building:
-            agents = roles(engine)[tasks[0].kind]
-        waiting = sum(not state.done for state in list(run.progress.values()))
-        pace = paces.get(engine, FIRST_PACE.get(engine.device.type, GPU_PACE))
-        rush = run.clock.left() < CAUTION * pace * waiting / crew.workers
-        started = time.monotonic()
-        improve(run, tasks, RUSH if rush else plan, agents, engine)
-        seconds = (time.monotonic() - started) / len(tasks) * (RUSH_SPEED if rush else 1)
-        paces[engine] = pace + PACE_LEARNING * (seconds - pace)
-
-    for wave in schedule(run.progress, WAVE_BATCHES * crew.room * crew.workers, run.clock):
-        jobs = []
-        for (plan, tasks), kind in product(wave.items(), KINDS):
-            alike = sorted((task for task in tasks if task.kind == kind), key=lambda task: (task.places, task.side))
-            jobs += [(partial(job, plan), batch) for batch in crew.pack(alike)]
-        jobs.sort(key=lambda job: job[1][0].side)  # small photos weigh most in the score
-        with convolutions_in("ieee"):
-            for task, reason in crew.run(jobs):
-                run.drop(task.photo, reason)
-    return not any(state.next_plan() for state in run.progress.values())
+    def tally(self) -> dict[str, list[float]]:
+        """What the summary needs, as lists that add up over the ranks. Whatever is amiss is named on stderr."""
+        kept, _ = worth_keeping(self.tasks)
+        for photo, reason in {task.photo: task.fault for task in self.tasks if task.fault}.items():
+            say(f"warning: giving up on photo {photo.idx} ({photo.path.name}): {reason}")
+        for task in (task for task in self.tasks if task.reached and task not in kept):
+            reason = "its success would cost more score than it earns" if task.cost < math.inf else "the attack failed"
+            say(f"warning: {member_name(task.photo.idx, task.kind)} is saved as zeros: {reason}")
+        return {
+            **{kind: [task.answer.norm for task in kept if task.kind == kind] for kind in KINDS},
+            "costs": [task.cost for task in kept],
+            "starts": [task.start.norm / math.prod(task.shape) for task in self.tasks if task.start.norm < math.inf],
+            "improved": [task.cost for task in kept if task.answer.order() < task.start.order()],
+            "reached": [p.idx for p, pair in self.pairs.items() if all(t.reached and not t.fault for t in pair)],
+        }
 
 
 def contest_leads(models: Sequence[Model], label: int, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -1637,13 +1748,6 @@ def contest_leads(models: Sequence[Model], label: int, images: Tensor) -> tuple[
     labels = torch.full((len(images),), label, device=images.device)
     resnet, vit = (lead(model(inputs), labels) for model in models)
     return torch.stack([vit[0], resnet[1]]), torch.stack([resnet[0], vit[1]])
-
-
-@torch.no_grad()
-def succeeds(models: Sequence[Model], label: int, images: Tensor) -> list[bool]:
-    """Whether the images of types A and B succeed, as the grader calls the models."""
-    fooled, kept = contest_leads([partial(as_the_grader_calls, model) for model in models], label, images)
-    return ((fooled < 0) & (kept > 0)).tolist()
 
 
 def ddn_on_photo(image: Tensor, label: int, models: Sequence[Model], clock: Clock, **recipe: Any) -> Iterator[Tensor]:
@@ -1657,199 +1761,66 @@ def ddn_on_photo(image: Tensor, label: int, models: Sequence[Model], clock: Cloc
     return (best.view(2, *image.shape) for best in ddn(leads, -pixels, 1 - pixels, **recipe))
 
 
-def run_ddn(run: Run, models: Sequence[nn.Module], crew: Crew, asked: int, **recipe: float) -> bool:
+def run_ddn(run: Run, meanwhile: Callable[[], None], steps: int, **recipe: float) -> None:
     """The published recipe, photo by photo. Its schedule is cut to each photo's share of the time."""
-    placed = cache(lambda device: [copy.deepcopy(model).to(device) for model in models])
+    placed = cache(lambda device: [copy.deepcopy(model).to(device) for model in run.models])
     step_seconds: list[float] = []
 
     def afford(attack: Callable[[], Iterator[Tensor]], seconds: float) -> int:
         if seconds == math.inf:
-            return asked
+            return steps
         if not step_seconds:  # time the last of three steps
             stamps = [time.monotonic() for _ in islice(attack(), 3)]
             step_seconds.append(stamps[2] - stamps[1])
-        return min(asked, max(int(seconds / step_seconds[-1]) - DDN_OVERHEAD, DDN_OVERHEAD))
+        return min(steps, max(int(seconds / step_seconds[-1]) - DDN_OVERHEAD, DDN_OVERHEAD))
 
-    def job(pair: Sequence[Task], photos_left: int, engine: Engine, _: object) -> None:
-        image = from_levels(pair[0].pixels().to(engine.device))
-        label = pair[0].photo.label
-        attack = partial(ddn_on_photo, image, label, placed(engine.device), run.clock, **recipe)
-        steps = afford(attack, run.clock.left() / photos_left)
-        hurried = steps < asked
+    def job(photos_left: int, engine: Engine, batch: Sequence[Task]) -> None:
+        photo = batch[0].photo
+        image = from_levels(run.windows[photo].pixels.to(engine.device))
+        attack = partial(ddn_on_photo, image, photo.label, placed(engine.device), run.clock, **recipe)
+        allowed = afford(attack, run.clock.left() / photos_left)
+        hurried = allowed < steps
         if hurried:
-            crew.say_once(f"warning: DDN's schedule is shortened from {asked} steps, to fit the time limit")
+            run.crew.say_once(f"warning: DDN's schedule is shortened from {steps} steps, to fit the time limit")
 
         started = time.monotonic()
         growth = HURRIED_GROWTH if hurried else DDN_GROWTH
-        for taken, best in enumerate(attack(steps=steps, first_growth=growth), 1):
-            overtime = hurried and taken < steps + DDN_OVERTIME and not best.flatten(1).any(1).all()
-            if (taken >= steps and not overtime) or run.clock.left() <= 0:
+        for taken, best in enumerate(attack(steps=allowed, first_growth=growth), 1):
+            overtime = hurried and taken < allowed + DDN_OVERTIME and not best.flatten(1).any(1).all()
+            if (taken >= allowed and not overtime) or run.clock.left() <= 0:
                 break
         step_seconds.append((time.monotonic() - started) / taken)
 
-        plan = RUSH if hurried or taken < steps else RESCUE  # a later run redoes what was cut short
-        verdicts = succeeds(placed(engine.device), label, image + best)
-        for task, delta, success in zip(pair, best.cpu(), verdicts, strict=True):
-            run.record(task, plan, Answer(delta.clone(), float(delta.norm())) if success else Answer())
+        graders = [partial(as_the_grader_calls, model) for model in placed(engine.device)]
+        fooled, kept = contest_leads(graders, photo.label, image + best)
+        successes = (fooled < 0) & (kept > 0)
+        for task, delta, success in zip(run.pairs[photo], best.cpu(), successes.tolist(), strict=True):
+            found = Answer(delta.clone(), float(delta.norm())) if success else NO_ANSWER
+            task.record(RUSH if hurried else DDN_WHOLE, task.answer.or_better(found), run.clock)
 
-    pairs = by_photo(list(run.progress))
-    pairs = [pair for pair in pairs if any(RESCUE.name not in run.progress[task].done for task in pair)]
-    for number, pair in enumerate(pairs):
-        for task, reason in crew.run([(partial(job, pair, len(pairs) - number), pair[:1])]):
-            run.drop(task.photo, reason)
-    return all(state.done for state in run.progress.values())
-
-
-# %% The zip
-# The zip is put together from the saved work, one tensor at a time. Its comment says how good it is,
-# so that a later run on the same photos never replaces it with a partial or a worse one.
-
-EXIT_SECONDS = 1.5  # kept free at the end of the time limit, with the three below
-TORCHRUN_SECONDS = 4  # its own start and exit
-LIMIT_SHARE = 0.01
-ZIP_BYTES_A_SECOND = 200e6
-
-
-class Stamp(NamedTuple):
-    photos: str  # their fingerprint, with their labels'
-    whole: bool
-    score: float
-
-    def beats(self, other: "Stamp") -> bool:
-        return self.whole > other.whole or (self.photos == other.photos and self.score > other.score + 1e-6)
-
-
-NO_ZIP = Stamp("", whole=False, score=0)
-
-
-def member_name(index: int, kind: str) -> str:
-    return f"{index}_{kind}.pt"
-
-
-def score_text(successes: Mapping[str, int], photos: int, mean_norm: float) -> str:
-    counts = ", ".join(f"type {kind.upper()} {number}/{photos}" for kind, number in successes.items())
-    score = contest_score(sum(successes.values()), photos, mean_norm)
-    return f"successes: {counts}\nmean norm: {mean_norm:.4e}\nscore: {score:.3f}"
-
-
-@dataclass
-class Summary:
-    path: Path
-    photos: int
-    successes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
-    mean_norm: float = 0
-    norms: dict[str, list[float]] = field(default_factory=lambda: {kind: [] for kind in KINDS})  # of the successes
-    missed: set[int] = field(default_factory=set)  # photos that lack an attack of either type
-    complete: bool = False  # every photo was attacked, and nothing interrupted the run
-    passes: float = 0
-    seconds: float = 0
-    device: str = ""  # at the end of the run
-
-    @property
-    def score(self) -> float:
-        return contest_score(sum(self.successes.values()), self.photos, self.mean_norm)
-
-    def __str__(self) -> str:
-        score = score_text(self.successes, self.photos, self.mean_norm)
-        typical = ", ".join(f"type {kind.upper()} {median(norms or [0]):.3f}" for kind, norms in self.norms.items())
-        return (
-            f"wrote {self.path}\ndevice: {self.device}\n{score}\ntime: {self.seconds:.1f} s\n"
-            f"typical norm: {typical} (the median L2 length, with pixels from 0 to 1)\n"
-            "The mean norm is a photo's two norms over its 3 x H x W values, averaged over the photos."
-        )
-
-
-def is_submission(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return all(re.fullmatch(r"(.*/)?(\d+_[ab]\.pt)?", name) for name in archive.namelist())
-    return False
-
-
-def add_member(archive: zipfile.ZipFile, name: str, delta: Tensor) -> None:
-    with archive.open(name, "w", force_zip64=delta.nbytes > zipfile.ZIP64_LIMIT // 2) as stream:
-        torch.save(delta, stream)
-
-
-def best_prefix(costs: Sequence[float], photos: int) -> tuple[int, float]:
-    """How many successes to keep, the cheapest first, and the score. One can cost more through PF than it earns."""
-    totals = accumulate(costs, initial=0)
-    scores = [contest_score(kept, photos, total / photos) for kept, total in enumerate(totals)]
-    return scores.index(max(scores)), max(scores)
-
-
-def read_stamp(path: Path) -> Stamp | None:
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return NO_ZIP
-    with suppress(OSError, zipfile.BadZipFile, ValueError, TypeError), zipfile.ZipFile(path) as archive:
-        return Stamp(*json.loads(archive.comment))
-    return None
-
-
-def score_unstamped(out: Path, tasks: Sequence[Task], photos: str, models: Sequence[Model], clock: Clock) -> Stamp:
-    """Another program's zip counts as whole, and is scored for as long as there is time."""
-    successes = 0
-    total = 0.0
-    with zipfile.ZipFile(out) as archive:
-        for pair in by_photo(tasks):
-            with suppress(Exception):  # whatever does not load, or fit its photo, earns nothing
-                clock.spend(0)
-                deltas = torch.stack([torch.load(archive.open(task.member), CPU, weights_only=True) for task in pair])
-                successes += sum(succeeds(models, pair[0].photo.label, pair[0].pixels() / 255 + deltas))
-                total += sum(float(delta.norm()) / delta.numel() for delta in deltas)
-    return Stamp(photos, True, contest_score(successes, len(tasks) // 2, total / (len(tasks) // 2)))
-
-
-def write_answers(archive: zipfile.ZipFile, tasks: Sequence[Task], work: Work, summary: Summary) -> None:
-    """Fills in the summary as it goes, so that the summary tells of the zip and of nothing else."""
-    costs = {task: work.load(task.name).get("answer", {}).get("norm", math.inf) for task in tasks}
-    costs = {task: norm / math.prod(task.photo.shape) for task, norm in costs.items() if norm < math.inf}
-    number, _ = best_prefix(sorted(costs.values()), summary.photos)
-    kept = set(sorted(costs, key=costs.__getitem__)[:number])
-    for task in tasks:
-        saved = work.load(task.name)
-        answer = Answer(**saved.get("answer", {}))
-        delta = torch.zeros(task.photo.shape)
-        if not saved or (task not in costs and answer.delta is not None):
-            summary.missed.add(task.photo.idx)
-        elif task in kept and answer.delta is not None:
-            delta = answer.delta if answer.delta.shape == delta.shape else Window(delta.shape).add(answer.delta, delta)
-            summary.successes[task.kind] += 1
-            summary.norms[task.kind].append(answer.norm)
-            summary.mean_norm += costs[task] / summary.photos
-        else:
-            reason = "its success would cost more score than it earns" if task in costs else "the attack failed"
-            say(f"warning: {task.member} is saved as zeros: {reason}")
-        add_member(archive, task.member, delta)
-
-
-def write_zip(tasks: Sequence[Task], work: Work, summary: Summary, photos: str, earlier: Stamp) -> None:
-    """To `summary.path`, or beside it if the zip there is better."""
-    out = summary.path
-    with draft_of(out) as draft:
-        with zipfile.ZipFile(draft, "w") as archive:
-            write_answers(archive, tasks, work, summary)
-            summary.complete = summary.complete and not summary.missed
-            stamp = Stamp(photos, summary.complete, summary.score)
-            archive.comment = json.dumps(stamp).encode()
-        if earlier.beats(stamp):
-            word = "worse" if stamp.whole else "partial"
-            names = (out.with_suffix(f".{word}{number}.zip") for number in chain([""], count(2)))
-            summary.path = next(path for path in names if (there := read_stamp(path)) and not there.beats(stamp))
-            say(f"warning: {out} is left as it was, with its score of {earlier.score:.3f}, since this result is {word}")
-        rename(draft, summary.path)
+    due = [run.pairs[photo] for photo in run.pairs if photo in run.windows]
+    due = [pair for pair in due if any(DDN_WHOLE.name not in task.answer.done for task in pair)]
+    for number, pair in enumerate(due):
+        for task, reason in run.crew.run([(partial(job, len(due) - number), pair[:1])], meanwhile):
+            task.fault = reason
 
 
 # %% Solve
-# `solve` checks what it is given, runs the search or DDN against the clock, and writes the zip.
+# `solve` checks what it is given, runs the search or DDN against the clock, and says what the zip holds.
 
 SECONDS_A_PHOTO = 6  # the default time limit: 600 s for a split of the contest, which allows 720
 LEAST_SECONDS = 60
+EXIT_SECONDS = 1.5  # kept free at the end of the time limit, with the two below and the time to write the zip
+TORCHRUN_SECONDS = 4  # its own start and exit
+LIMIT_SHARE = 0.01
+ZIP_BYTES_A_SECOND = 200e6
 
 
 @dataclass(frozen=True)
 class Settings:
     method: str = "search"  # or "ddn"
     effort: str | None = None  # for the search: fast, normal or best (the default)
+    start_from: str | Path | Sequence[str | Path] = ()  # for the search: more zips to take answers from
     steps: int | None = None  # for DDN: 100 by default
     margin: float | None = None  # for DDN: 0.2 by default
     radius: float = DDN_RADIUS
@@ -1863,7 +1834,7 @@ class Settings:
         for wrong, message in (
             (self.method not in ("search", "ddn"), "--method must be search or ddn"),
             (self.effort not in (None, *EFFORTS), "--effort must be fast, normal or best"),
-            (self.effort and not searching, "--effort goes with --method search only"),
+            ((self.effort or self.start_from) and not searching, "--effort and --from go with --method search only"),
             (searching and (self.steps, self.margin) != (None, None), "--steps and --margin go with --method ddn only"),
             (self.steps is not None and self.steps < 1, "--steps must be 1 or more"),
             (not 0 <= (self.margin or 0) < math.inf, "--margin must be a finite number, 0 or more"),
@@ -1872,37 +1843,82 @@ class Settings:
             if wrong:
                 raise InputError(message)
 
+    def ddn_recipe(self) -> dict[str, Any]:
+        margin = DDN_MARGIN if self.margin is None else self.margin
+        return {"steps": self.steps or DDN_STEPS, "margin": float(margin), "radius": float(self.radius)}
 
-def make_tasks(photos: Sequence[Photo], settings: Settings, device: torch.device) -> list[Task]:
-    """Saved work goes on under another effort or time limit, but not under other code."""
-    recipe = settings.method, settings.steps, settings.margin, settings.radius
-    facts = code_fingerprint(globals()), device.type, recipe
-    tasks = []
-    for photo in photos:
-        digest = sha256(photo.path)
-        tasks += [Task(photo, kind, digest, fingerprint(facts, photo.idx, photo.label, digest, kind)) for kind in KINDS]
-    return tasks
+    def comment(self) -> str:
+        """The zip's: what made it."""
+        return json.dumps({"method": self.method} | (self.ddn_recipe() if self.method == "ddn" else {}))
 
 
-def deadline_for(started: float, limit: float, tasks: Sequence[Task]) -> float:
-    zip_bytes = sum(torch.float32.itemsize * math.prod(task.photo.shape) for task in tasks)
-    launcher = TORCHRUN_SECONDS if "WORLD_SIZE" in os.environ else 0
-    return started + (1 - LIMIT_SHARE) * limit - EXIT_SECONDS - launcher - zip_bytes / ZIP_BYTES_A_SECOND
+def find_starts(out: Path, settings: Settings) -> list[Path]:
+    """The zips to start from. A baseline must be itself, so DDN goes on only from a zip of its own recipe."""
+    check_output(out, "a submission zip", is_submission)
+    others = [settings.start_from] if isinstance(settings.start_from, str | Path) else settings.start_from or []
+    paths = [out] * has_content(out) + [Path(path).resolve() for path in others]
+    for path in paths:
+        with Submission(path) as archive:
+            if settings.method == "ddn" and archive.comment != settings.comment().encode():
+                raise InputError(f"{out} was not made by this DDN recipe, so it is left as it is; choose another name")
+            if any(info.file_size > MAX_MEMBER_BYTES for info in archive.infolist()):
+                raise InputError(f"{path} has a member that unpacks to over {MAX_MEMBER_BYTES:,} bytes")
+            if path != out and not any(map(MEMBER.fullmatch, archive.members)):
+                raise InputError(f"{path} is not a submission: it has no member such as 0_a.pt")
+    return list(dict.fromkeys(paths))
 
 
-def conclude(tasks: Sequence[Task], reports: list, work: Work, summary: Summary, photos: str, earlier: Stamp) -> None:
-    """Rank 0's part: write the zip, and say what it lacks. A rank reports its faulty photos, and whether it ended."""
-    faulty = {index for theirs, _ in reports for index in theirs}
-    changed = {task.photo for task in tasks[::2] if not task.unchanged()}
-    for photo in changed:
-        if photo.idx not in faulty:
-            say(f"warning: skipping photo {photo.idx}: {photo.path} changed during the run")
-        summary.missed.add(photo.idx)
-        faulty.add(photo.idx)
-    write_zip([task for task in tasks if task.photo not in changed], work, summary, photos, earlier)
-    if unanswered := summary.missed - faulty:
-        say(f"warning: {len(unanswered)} of {summary.photos} photos were not reached, for one type or both")
-    work.finish(done=not unanswered and all(ended for _, ended in reports))
+def score_text(successes: Mapping[str, int], photos: int, mean_norm: float) -> str:
+    counts = ", ".join(f"type {kind.upper()} {number}/{photos}" for kind, number in successes.items())
+    score = contest_score(sum(successes.values()), photos, mean_norm)
+    return f"successes: {counts}\nmean norm: {mean_norm:.4e}\nscore: {score:.3f}"
+
+
+class Summary(NamedTuple):
+    path: Path
+    photos: int
+    norms: dict[str, list[float]]  # of the successes, by type
+    mean_norm: float
+    improved: int  # answers that are better than in any zip that the run started from
+    complete: bool  # every photo was attacked, and nothing interrupted the run
+    passes: float
+    seconds: float
+    device: str  # at the end of the run
+
+    @property
+    def successes(self) -> dict[str, int]:
+        return {kind: len(norms) for kind, norms in self.norms.items()}
+
+    @property
+    def score(self) -> float:
+        return contest_score(sum(self.successes.values()), self.photos, self.mean_norm)
+
+    def __str__(self) -> str:
+        score = score_text(self.successes, self.photos, self.mean_norm)
+        typical = ", ".join(f"type {kind.upper()} {median(norms or [0]):.3f}" for kind, norms in self.norms.items())
+        return f"wrote {self.path}\ndevice: {self.device}\n{score}\nmedian norm: {typical}\ntime: {self.seconds:.1f} s"
+
+
+def attack(run: Run, starts: Sequence[Path], settings: Settings, saver: Saver, status: Status) -> None:
+    """From the starts to the last save. The first moment at which every photo has an answer is saved at once."""
+    saved_whole = False
+
+    def meanwhile() -> None:
+        nonlocal saved_whole
+        status.update(run.describe)
+        first_whole = not saved_whole and all(task.reached or task.fault for task in run.tasks)
+        saved_whole |= first_whole
+        if run.clock.left() > saver.seconds:  # else the last save is near
+            saver.now_and_then(now=first_whole)
+
+    run.start(starts, lambda: status.update(run.describe))
+    if settings.method == "ddn":
+        run_ddn(run, meanwhile, **settings.ddn_recipe())
+    else:
+        with convolutions_in("ieee"):
+            run_rounds(run.tasks, run.play, run.crew, meanwhile)
+    status.clear()
+    saver.save()
 
 
 @torch.inference_mode(False)
@@ -1925,38 +1941,46 @@ def solve(
     if not photos:
         raise InputError(f"{split} has no usable photo")
     out = Path(out).resolve()
-    check_output(out, "a submission zip", is_submission)
+    starts = find_starts(out, settings)
     device = pick_device(settings.device)
     models = load_models(settings.models, CPU)  # there, a broken device cannot spoil them
 
-    tasks = make_tasks(photos, settings, device)
-    summary = Summary(out, len(photos) + len(faults))
-    limit = settings.time_limit or max(LEAST_SECONDS, SECONDS_A_PHOTO * summary.photos)
-    clock = Clock(deadline_for(started, limit, tasks))
-    team = Team(clock)
-    status = Status(settings.quiet or team.rank > 0)
-    work = Work(out.with_name(f"{out.name}.work"), team.rank)
-    with stop_on_signals(clock), team, work, Crew(device, clock) as crew:
+    total = len(photos) + len(faults)
+    limit = settings.time_limit or max(LEAST_SECONDS, SECONDS_A_PHOTO * total)
+    zip_seconds = sum(len(KINDS) * torch.float32.itemsize * math.prod(p.shape) for p in photos) / ZIP_BYTES_A_SECOND
+    clock = Clock()
+    team = Team(out, clock)
+    reserve = EXIT_SECONDS + team.size * zip_seconds + TORCHRUN_SECONDS * ("WORLD_SIZE" in os.environ)
+    clock.deadline = started + (1 - LIMIT_SHARE) * limit - reserve
+    with stop_on_signals(clock), team, Crew(device, clock) as crew:
         if not settings.quiet:
             say(f"solving on {crew.engines[0]}")
-        which = fingerprint([(task.member, task.digest, task.photo.label) for task in tasks])
-        earlier = NO_ZIP if team.rank > 0 else read_stamp(out) or score_unstamped(out, tasks, which, models, clock)
-        ours = [task for pair in by_photo(tasks)[team.rank :: team.size] for task in pair]
-        run = Run(ours, settings.effort or "best", work, clock, status)
-        if settings.method == "ddn":
-            margin = DDN_MARGIN if settings.margin is None else settings.margin
-            ended = run_ddn(run, models, crew, settings.steps or DDN_STEPS, margin=margin, radius=settings.radius)
-        else:
-            ended = run_search(run, models, crew)
-        status.update("")
-        reports = team.gather([list(run.faulty), ended and not clock.interrupted])
-        summary.complete = not clock.interrupted and not faults
-        if team.rank == 0:
-            conclude(tasks, reports, work, summary, which, earlier)
-    summary.device = str(crew.engines[0])
-    summary.passes = clock.passes
-    summary.seconds = time.monotonic() - started
+        run = Run(photos[team.rank :: team.size], settings.effort or "best", models, crew)
+        saver = Saver(partial(run.save, out, settings.comment(), team), zip_seconds)
+        attack(run, starts, settings, saver, Status(settings.quiet or team.rank > 0))
+        tallies = team.gather(run.tally())
+
+    tally = {name: [value for theirs in tallies for value in theirs[name]] for name in tallies[0]}
+    missed = len(run.pairs if team.rank > 0 else photos) - len(tally["reached"])
+    summary = Summary(
+        path=out,
+        photos=total,
+        norms={kind: tally[kind] for kind in KINDS},
+        mean_norm=math.fsum(tally["costs"]) / total,
+        improved=len(tally["improved"]),
+        complete=not (faults or missed or clock.interrupted),
+        passes=clock.passes,
+        seconds=time.monotonic() - started,
+        device=str(crew.engines[0]),
+    )
     if team.rank == 0:
+        if missed:
+            carried = "; the zip keeps what it held for them, which the score may leave out" * (out in starts)
+            say(f"warning: {missed} of {total} photos were not reached, for one type or both{carried}")
+        if starts:
+            _, worth = best_prefix(sorted(tally["starts"]), total)
+            show(f"started from {', '.join(map(str, starts))}: {len(tally['starts'])} answers, worth {worth:.3f}")
+            show(f"improved: {summary.improved} of {len(KINDS) * total} answers")
         show(str(summary))
     return summary
 
@@ -1987,6 +2011,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", nargs="?", default="submission.zip", help="default: submission.zip")
     parser.add_argument("--method", choices=("search", "ddn"), default="search", help="default: search")
     parser.add_argument("--effort", choices=EFFORTS, help="of the search (default: best)")
+    more = "another zip to take answers from; repeatable. The output, if it is there, is always a start"
+    parser.add_argument("--from", dest="start_from", action="append", default=[], metavar="ZIP", help=more)
     parser.add_argument("--steps", type=int, help="of DDN (default: 100)")
     parser.add_argument("--margin", type=float, help="of DDN (default: 0.2)")
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="or inf (default: 6 a photo, at least 60)")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 import torchvision.transforms.functional as TF
 from matplotlib.figure import Figure
@@ -18,15 +19,23 @@ PEAK_QUANTILE = 0.999  # the values beyond it are shown as black or white
 
 class Example(NamedTuple):
     title: str
-    original: Image.Image | Tensor
+    original: Tensor
     before: str  # what the model said of the original
-    adversarial: Image.Image | Tensor
+    adversarial: Tensor
     after: str
 
 
 def thumbnail(image: Tensor) -> Tensor:
     scale = min(1, THUMBNAIL / max(image.shape[1:]))
     return F.interpolate(image[None], [max(1, round(side * scale)) for side in image.shape[1:]], mode="area")[0]
+
+
+def shrunk(image: Image.Image) -> Tensor:
+    """A thumbnail in floats, in which a change of one level still shows. A large photo is never held in floats."""
+    scale = min(1, THUMBNAIL / max(image.size))
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    bands = (band.convert("F").resize(size, Image.Resampling.BOX) for band in image.split())
+    return torch.cat([TF.pil_to_tensor(band) for band in bands]) / 255
 
 
 def amplified(delta: Tensor) -> tuple[Tensor, float]:
@@ -44,10 +53,8 @@ def example_sheet(examples: Sequence[Example]) -> Figure:
         figure.suptitle("No photo was both changed and broken.")
         return figure
     for row, example in zip(figure.subfigures(len(examples), squeeze=False)[:, 0], examples, strict=True):
-        images = example.original, example.adversarial
-        original, adversarial = (image if isinstance(image, Tensor) else TF.to_tensor(image) for image in images)
-        change, gain = amplified(adversarial - original)
-        pictures = thumbnail(original), thumbnail(adversarial), change
+        change, gain = amplified(example.adversarial - example.original)
+        pictures = thumbnail(example.original), thumbnail(example.adversarial), change
         titles = (
             f"before: {example.before}",
             f"after: {example.after}",

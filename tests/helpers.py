@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 import subprocess
@@ -53,9 +54,20 @@ def write_zip(path, members):
     return path
 
 
-def earlier_zip(path):
-    """Puts a submission from another program there, and gives its bytes."""
-    return write_zip(path, {"0_a.pt": torch.zeros(3, 2, 2)}).read_bytes()
+def norms_of(path):
+    return {name: float(tensor.norm()) for name, tensor in read_zip(path).items()}
+
+
+def rows_of(path):
+    with path.open(newline="", errors="surrogateescape") as file:
+        return list(csv.DictReader(file))
+
+
+def write_rows(path, rows, **dialect):
+    with path.open("w", newline="", errors="surrogateescape") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def same_tensors(first, second):

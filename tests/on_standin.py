@@ -1,6 +1,5 @@
 """Every command and function on the stand-in GPU. test_devices.py runs this file in a process of its own."""
 
-import csv
 import gc
 import math
 import re
@@ -8,7 +7,7 @@ import re
 import pytest
 import standin
 import torch
-from helpers import CAT_LABEL, SAMPLE, cat, cats, linear, successes, write_split
+from helpers import CAT_LABEL, SAMPLE, cat, cats, linear, rows_of, successes, write_split
 
 from double_agent import Contest, disagree, solution, token_attack
 from double_agent.cli import main
@@ -51,7 +50,9 @@ def test_no_step_waits_for_the_host_once_for_each_row(tmp_path, models):
     plan = solution.ROUNDS["a"][0]._replace(slack=2, sinks=range(1), probe_steps=2, blocks=range(12))
     for rows in (2, 3):
         standin.reset()
-        batch = solution.Batch([solution.TF.pil_to_tensor(cat())] * rows, engine.device, engine.dtype)
+        batch = solution.Batch(
+            [solution.graders_window(solution.TF.pil_to_tensor(cat()))] * rows, engine.device, engine.dtype
+        )
         problem = solution.pose(*agents, batch, torch.tensor([CAT_LABEL] * rows).to(engine.device), solution.Clock())
         assert solution.search_round(problem, plan, [solution.Answer()] * rows)[0].norm < math.inf
         waits.append(standin.counts["waits"])
@@ -87,11 +88,6 @@ def test_too_little_memory_shrinks_the_batch_and_then_leaves_the_device(tmp_path
     standin.memory["limit"] = 1e6
     summary = solve(cats(tmp_path / "cat", 1), tmp_path / "none.zip")
     assert summary.device == "cpu" and summary.successes == {"a": 1, "b": 1}
-
-
-def rows_of(path):
-    with path.open() as file:
-        return list(csv.DictReader(file))
 
 
 def test_it_divides_as_cuda_does_and_our_levels_do_not_show_it():

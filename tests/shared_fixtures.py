@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from functools import lru_cache, wraps
+from functools import lru_cache
 
 import pytest
 import torch
@@ -42,8 +42,7 @@ KEPT = {name: lru_cache(4)(getattr(solution, name)) for name in ("load_models", 
 def prepared(weights, monkeypatch):
     """The solver's models are loaded and rearranged once for many tests: that is half of a small run."""
     for name, kept in KEPT.items():
-        plain = wraps(kept)(lambda *args, kept=kept: kept(*args))  # to the code's fingerprint, the function itself
-        monkeypatch.setattr(solution, name, plain)
+        monkeypatch.setattr(solution, name, kept)
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,21 @@ NET = nn.Sequential(nn.Flatten(), nn.Linear(3 * 4 * 4, 24), nn.Tanh(), nn.Linear
 NET[-1].weight.data *= 8
 IMAGES = torch.randint(256, (5, 3, 4, 4)) / 255
 LABELS = NET(IMAGES).argmax(1)
-ATTACKS = {
-    "disagree": lambda model, images, labels: disagree(model, None, images, labels, effort="fast").norms,
-    "token_attack": lambda model, images, labels: token_attack(model, images, labels, patch=2).images,
-}
+
+
+def smallest_norms(model, images, labels):
+    result = disagree(model, None, images, labels, effort="fast")
+    assert result.success.all() and (result.norms > 0).all()
+    return result.norms
+
+
+def broken_images(model, images, labels):
+    result = token_attack(model, images, labels, patch=2, budget=3)
+    assert result.clean_correct.all() and result.broken.all()
+    return result.images
+
+
+ATTACKS = {"disagree": smallest_norms, "token_attack": broken_images}
 each_attack = pytest.mark.parametrize("attack", ATTACKS.values(), ids=list(ATTACKS))
 SAME_BOUNDARY = {
     "probabilities": lambda x: NET(x).softmax(1),

@@ -22,7 +22,7 @@ def run(job, items, *room_on):
         done.append((engine, [item.number for item in batch]))
 
     with Crew(GPU, Clock(), *room_on) as crew:
-        return crew.run([(recorded, batch) for batch in crew.pack(items)]), done, crew
+        return crew.run([(recorded, batch) for batch in crew.pack(list(items))]), done, crew
 
 
 def test_on_the_stand_in_gpu():

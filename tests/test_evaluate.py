@@ -90,7 +90,7 @@ class Payload:
 def test_an_invalid_tensor_counts_as_zeros(out, monkeypatch, value, reason):
     monkeypatch.chdir(out.parent)
     with Submission(write_zip(out, {"0_a.pt": value})) as opened:
-        delta, fault = opened.read("0_a.pt", SHAPE)
+        delta, fault = opened.tensor("0_a.pt", SHAPE)
     assert reason in fault and torch.equal(delta, torch.zeros(SHAPE)) and not os.path.exists("ran")
 
 

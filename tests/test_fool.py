@@ -1,8 +1,9 @@
 """`double-agent fool`, judged from its files by timm's own transform."""
 
-import csv
+import os
 import shutil
 
+import helpers
 import pytest
 import timm
 import torch
@@ -16,8 +17,7 @@ from double_agent import solution
 from double_agent.cli import main
 from double_agent.inputs.models import RESNET_18, VIT_TINY, Victim
 from double_agent.pair import levels
-from double_agent.pair.fool import cli
-from double_agent.pair.fool.canvas import AsSaved, Canvas
+from double_agent.pair.fool.canvas import AsSaved, Canvas, Sheet
 
 
 def fool(photos, out, *options):
@@ -25,8 +25,7 @@ def fool(photos, out, *options):
 
 
 def rows_of(out):
-    with (out / "results.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+    return helpers.rows_of(out / "results.csv")
 
 
 def predict(spec, path):
@@ -94,30 +93,80 @@ def test_awkward_files_get_a_picture_each_and_names_stay_text(photos, tmp_path, 
         assert predict(small[1], saved) != int(row["label"]) == predict(small[1], photos / row["source"])
 
 
-def test_a_stopped_run_goes_on(photos, tmp_path, small, monkeypatch):
+def test_a_stopped_run_goes_on_and_a_finished_one_does_nothing(photos, tmp_path, small, monkeypatch):
     out, rounds, real = tmp_path / "out", [], levels.level_round
-    monkeypatch.setattr(solution, "MOST_WORKERS", 1)
+
+    def level_round(problem, *more):
+        rounds.append(len(problem.ids))
+        problem.clock.interrupted = len(rounds) == 2
+        return real(problem, *more)
+
     monkeypatch.setattr(solution, "ROOM", {"cpu": 1})
-    monkeypatch.setattr(levels, "level_round", lambda *args: rounds.append(1) or real(*args))
-    first, save = solution.Clock(), solution.Work.save
-    monkeypatch.setattr(solution.Work, "save", lambda *what: (save(*what), setattr(first, "interrupted", True)))
-    with monkeypatch.context() as patch:
-        clocks = [first, solution.Clock()]
-        patch.setattr(cli, "Clock", lambda *_: clocks.pop(0))
-        assert fool(photos, out, *small) == 1
+    monkeypatch.setattr(levels, "level_round", level_round)
+    assert fool(photos, out, *small) == 1
     assert [(row["success"], bool(row["norm"])) for row in rows_of(out)] == [("1", True), ("", False)]
-    rounds.clear()
-    assert fool(photos, out, *small) == 0
-    assert [row["success"] for row in rows_of(out)] == ["1", "1"] and len(rounds) == 1
+    assert [fool(photos, out, *small) for _ in range(2)] == [0, 0]
+    assert [row["success"] for row in rows_of(out)] == ["1", "1"] and rounds == [1, 1, 1]
 
 
-def test_a_worse_run_spares_better_pictures_and_a_failure_is_infinite(photos, tmp_path, small, monkeypatch):
+def test_more_effort_starts_from_the_pictures_and_a_failure_is_infinite(photos, tmp_path, small, monkeypatch):
     assert fool(photos, tmp_path / "out", *small) == 0
-    earlier = rows_of(tmp_path / "out")
-    monkeypatch.setattr(levels, "level_round", lambda problem, plan, answers, *_: answers)
-    assert fool(photos, tmp_path / "out", *small) == 0 and rows_of(tmp_path / "out") == earlier
+    earlier, starts = [row["norm"] for row in rows_of(tmp_path / "out")], []
+    monkeypatch.setattr(levels, "level_round", lambda problem, plan, answers, *_: starts.extend(answers) or answers)
+    assert fool(photos, tmp_path / "out", *small, "--effort", "normal") == 0
+    assert [row["norm"] for row in rows_of(tmp_path / "out")] == earlier
+    assert [float(answer.delta.norm()) for answer in starts] == pytest.approx(list(map(float, earlier)), rel=1e-4)
     assert fool(photos, tmp_path / "other", *small) == 0
     assert {(row["success"], row["norm"], row["image"]) for row in rows_of(tmp_path / "other")} == {("0", "inf", "")}
+
+
+def as_format_2(out):
+    rows = [{column: row[column] for column in list(row)[:12]} for row in rows_of(out)]
+    helpers.write_rows(out / "results.csv", rows)
+
+
+@pytest.mark.parametrize("old", [False, True], ids=["today's", "format 2"])
+def test_an_edited_photo_is_named_and_the_run_refused(photos, tmp_path, small, capsys, old):
+    out = tmp_path / "out"
+    assert fool(photos, out, *small) == 0
+    as_format_2(out) if old else None
+    before = (out / "results.csv").read_bytes()
+    redacted = Image.open(photos / "a.png")
+    redacted.paste("black", (0, 0, 4, 4))
+    redacted.save(photos / "a.png")
+    assert fool(photos, out, *small) == 2 and "a.png changed since" in capsys.readouterr().err
+    assert (out / "results.csv").read_bytes() == before
+
+
+def test_a_folder_of_format_2_opens_whole(photos, tmp_path, small, monkeypatch):
+    out = tmp_path / "out"
+    assert fool(photos, out, *small) == 0
+    earlier = rows_of(out)
+    as_format_2(out)
+    monkeypatch.setattr(levels, "level_round", lambda problem, plan, answers, *_: answers)
+    assert fool(photos, out, *small) == 0 and rows_of(out) == earlier
+
+
+def test_a_result_follows_its_photo_and_keeps_the_users_column(photos, tmp_path, small):
+    out = tmp_path / "out"
+    assert fool(photos, out, *small) == 0
+    earlier = [{"my note": f"=1+{number}"} | row for number, row in enumerate(rows_of(out))]
+    helpers.write_rows(out / "results.csv", earlier)
+    (photos / "b.jpg").rename(photos / "c.jpg")
+    cat().resize((90, 60)).save(photos / "a.jpg")
+    assert fool(photos, out, *small) == 0
+    new, *kept = rows_of(out)
+    assert kept == [earlier[0], earlier[1] | {"source": "c.jpg"}] and new["image"] == "images/a.2.png"
+    assert sorted(os.listdir(out / "images")) == ["a.2.png", "a.png", "b.png"]
+
+
+def test_names_that_are_not_utf8_have_a_row_each(photos, tmp_path, small):
+    for name, byte in (("a.png", b"\xe9"), ("b.jpg", b"\xe8")):
+        (photos / name).rename(photos / os.fsdecode(b"caf" + byte + b".png"))
+    assert [fool(photos, tmp_path / "out", *small) for _ in range(2)] == [0, 0]
+    rows = rows_of(tmp_path / "out")
+    assert [row["source"] for row in rows] == [r"caf\xe8.png", r"caf\xe9.png"]
+    assert [Image.open(tmp_path / "out" / row["image"]).size for row in rows] == [(170, 200), (180, 170)]
 
 
 @pytest.mark.parametrize("name", ["results.csv", "accuracy.png", "images/a.png"])
@@ -148,8 +197,9 @@ def test_refusals(photos, tmp_path, small, capsys):
 @given(st.integers(40, 1300), st.integers(40, 1300), st.sampled_from(["test_vit", "convnext_tiny.in12k_ft_in1k_384"]))
 def test_the_linear_view_is_timms_transform_but_for_its_rounding(width, height, name):
     image = cat().point(lambda value: 64 + value // 2).resize((width, height))
-    canvas = Canvas([image], [Victim.parse(name), Victim.parse(RESNET_18)], solution.Engine(solution.CPU, quick=True))
+    victims = [Victim.parse(name), Victim.parse(RESNET_18)]
+    canvas = Canvas([Sheet(image, victims)], victims, solution.Engine(solution.CPU, quick=True))
     coarse = torch.randint(-40, 40, (1, 3, 9, 9), generator=torch.Generator().manual_seed(0)) / 255
-    delta = torch.nn.functional.interpolate(coarse, (canvas.height, canvas.width)).flatten(1)
+    delta = torch.nn.functional.interpolate(coarse, canvas.shape[1:]).flatten(1) * canvas.cell
     only = torch.tensor([0])
     assert (canvas.quick_view(delta, only) - AsSaved(canvas).true_view(delta, only)).abs().max() < 2.5 / 255

@@ -49,5 +49,5 @@ def test_a_quick_form_that_is_fooled_too_soon_gives_no_false_answer():
     model, quick = linear(weights, [level + 1, 0.0]), linear(weights, [level + 0.9, 0.0])
     fool = Agent(lambda x: Output(quick(x), x), lambda x: Output(model(x), x), [Judge(model, 0.001)])
     problem = pose(fool, fool._replace(judges=()), Pixels(image), torch.tensor([0]), Clock())
-    (answer,) = walk_on_levels(problem, 0.001 * slopes[None], 1 / 255, steps=3)
+    (answer,) = walk_on_levels(problem, 0.001 * slopes[None], torch.tensor([[1 / 255]]), steps=3)
     assert 1 < float(slopes @ answer.delta) < 1.1

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from double_agent import solution
 from double_agent.inputs.models import Network, Victim
-from double_agent.solution import Batch, Window
+from double_agent.solution import Batch, graders_window
 
 sides = st.integers(20, 900)
 
@@ -29,17 +29,18 @@ def official(image):
 def test_fast_view_equals_torchvision(sizes):
     torch.manual_seed(0)
     photos = [torch.randint(256, (3, *size), dtype=torch.uint8).clamp(0, 255 - i) for i, size in enumerate(sizes)]
-    batch = Batch(photos, solution.CPU, torch.float32)
+    batch = Batch([graders_window(photo) for photo in photos], solution.CPU, torch.float32)
     low, high = batch.box()
     delta, ids = torch.randn_like(low).clamp(low, high), torch.arange(len(photos))
     for i, (photo, view) in enumerate(zip(photos, batch.quick_view(delta, ids), strict=True)):
-        whole = Window(photo.shape).add(batch.unflatten(delta[i], i), torch.zeros(photo.shape))
+        whole = batch.windows[i].as_whole(batch.unflatten(delta[i], i))
         image = photo / 255 + whole
         assert image.min() > -1e-6 and image.max() < 1 + 1e-6
         assert (view - official(image)).abs().max() < 1e-3
         assert torch.equal(batch.true_view(delta, ids)[i], official(image))
         assert torch.isclose(whole.double().norm(), delta[i].double().norm())
-        assert torch.equal(batch.flatten(batch.unflatten(delta[i], i)), delta[i])
+        assert torch.equal(batch.flatten(batch.unflatten(delta[i], i), i), delta[i])
+        assert torch.allclose(batch.flatten(whole, i), delta[i], atol=1e-5)
 
 
 @pytest.mark.parametrize("quick", [True, False])

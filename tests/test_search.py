@@ -97,7 +97,7 @@ def test_progress_is_shown_on_request(capsys, monkeypatch):
     monkeypatch.setattr(solution, "STATUS_SECONDS", 0)
     for progress in (False, True):
         disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast", progress=progress)
-        assert capsys.readouterr().err == "1 of 1 answers, round: fast\n" * progress
+        assert capsys.readouterr().err == "1 of 1 answers\n" * progress
 
 
 def test_ddn_takes_over_where_the_search_does_not_land(monkeypatch):
@@ -124,7 +124,7 @@ def test_a_model_may_use_cudnns_flags_and_the_settings_stay_as_they_were():
 
 
 def test_success_is_checked_apart_from_the_search(monkeypatch):
-    monkeypatch.setattr(pair, "improve", lambda problem, *_: (torch.full_like(problem.low, 0.01), [False]))
+    monkeypatch.setattr(pair, "pair_round", lambda *_: [solution.Answer(torch.full([4], 0.01), 0.02)])
     result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0])
     assert not result.success.any() and not result.perturbations.any()
 

@@ -121,14 +121,15 @@ def test_a_failure_is_saved_as_zeros_and_reported(out, capsys):
 def counted_clock(monkeypatch):
     """Time passes with the work alone, so that no test depends on this machine's speed.
 
-    A pass takes 30 ms, saving an answer 5 ms, and a tensor for the zip 10 ms.
+    A pass takes 30 ms, recording an answer 5 ms, and a tensor for the zip 10 ms.
     """
     clocks, others, make = [], [], solution.Clock
-    monkeypatch.setattr(solution, "Clock", lambda deadline: clocks.append(make(deadline)) or clocks[-1])
+    monkeypatch.setattr(solution, "Clock", lambda: clocks.append(make()) or clocks[-1])
     now = type("time", (), {"monotonic": lambda: 1 + 0.03 * sum(clock.passes for clock in clocks) + sum(others)})
     monkeypatch.setattr(solution, "time", now)
     monkeypatch.setattr(solution, "MOST_WORKERS", 1)
-    for owner, name, seconds in ((solution.Work, "save", 0.005), (solution, "add_member", 0.01)):
+    monkeypatch.setattr(solution.Run, "first_pace", lambda *_: 0.03 * solution.FIRST_ROUND_PASSES)
+    for owner, name, seconds in ((solution.Task, "record", 0.005), (solution, "add_member", 0.01)):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, real=real, s=seconds: others.append(s) or real(*args))
 
@@ -143,19 +144,29 @@ def test_a_tight_limit_gives_every_photo_an_answer(tmp_path, out, grader, counte
     assert len(counts) == 1 if method == "search" else "shortened" in capsys.readouterr().err
 
 
-def test_a_run_that_its_limit_stopped_goes_on_with_more_time(tmp_path, out, counted_clock, capsys):
+def test_a_run_that_its_limit_stopped_goes_on_with_more_time(tmp_path, out, counted_clock):
     split = cats(tmp_path / "cat", 1)
     short = solution.solve(split, out, effort="normal", time_limit=2.5, quiet=True)
-    assert short.complete and "another run goes on" in capsys.readouterr().err
+    assert short.complete
     longer = solution.solve(split, out, effort="normal", time_limit=60, quiet=True)
     fresh = solution.solve(split, tmp_path / "fresh.zip", effort="normal", time_limit=60, quiet=True)
     assert longer.passes < fresh.passes and longer.mean_norm < short.mean_norm
-    assert not out.with_name("out.zip.work").exists()
+    assert longer.improved > 0 and longer.mean_norm == pytest.approx(fresh.mean_norm)
 
 
-def test_with_no_time_the_zip_holds_zeros(out, capsys):
+def test_a_slow_machine_is_noticed_before_the_first_batch(tmp_path, out, monkeypatch):
+    """Each pass takes a second here, so whole rounds for type A would leave no time for type B."""
+    passes = []
+    monkeypatch.setattr(solution, "time", type("time", (), {"monotonic": lambda: 1 + sum(passes)}))
+    real = solution.gradient
+    monkeypatch.setattr(solution, "gradient", lambda v, *rest, **more: passes.append(len(v)) or real(v, *rest, **more))
+    summary = solution.solve(cats(tmp_path / "cats", 2), out, time_limit=25, quiet=True)
+    assert summary.complete and summary.successes == {"a": 2, "b": 2}
+
+
+def test_with_no_time_the_zip_is_empty(out, capsys):
     assert run_main(SAMPLE, out, "--time-limit", 0.01) == 1
-    assert "2 of 2 photos were not reached" in capsys.readouterr().err and len(read_zip(out)) == 4
+    assert "2 of 2 photos were not reached" in capsys.readouterr().err and not read_zip(out)
 
 
 def test_a_truncated_photo_costs_only_itself(split, out, capsys):
@@ -193,6 +204,8 @@ def test_an_unknown_option_names_those_that_there_are(out):
         ([SAMPLE, "--steps", "5"], "--method ddn"),
         ([SAMPLE, "--margin", "0"], "--method ddn"),
         ([SAMPLE, "--method", "ddn", "--effort", "fast"], "--method search"),
+        ([SAMPLE, "--method", "ddn", "--from", "other.zip"], "--method search"),
+        ([SAMPLE, "--from", "other.zip"], "other.zip as a zip"),
         ([SAMPLE, "--device", "abacus"], "abacus"),
         ([SAMPLE, "--models", "."], "download_models.py"),
     ],

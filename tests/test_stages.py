@@ -1,6 +1,7 @@
 """The search's stages and the schedule, on models that need no weights."""
 
 import math
+from functools import reduce
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from double_agent import solution
 from double_agent.pair.search import Pixels
-from double_agent.solution import Agent, Answer, Clock, Heat, Judge, Output, Plan, Planes, Progress
+from double_agent.solution import Agent, Answer, Clock, Heat, Judge, Output, Plan, Planes, Task
 
 WALK = (Heat(3, 0.3), Heat(12, 0.3))
 
@@ -74,18 +75,32 @@ def test_a_projection_is_the_nearest_point_behind_the_planes(seed, count):
     assert (margins > 0.099).all() and (weights > -1e-5).all() and (weights * (margins - 0.1)).abs().max() < 1e-4
 
 
-def test_the_schedule_answers_all_then_rescues_then_improves_the_costliest_and_ends():
+def test_the_rounds_answer_all_then_rescue_then_improve_the_costliest_and_end():
     plans = solution.ROUNDS["b"]
-    progress = {key: Progress(plans, values) for key, values in (("large", 100), ("small", 1), ("lost", 1))}
+    tasks = [Task(name, plans, (1, 1, values)) for name, values in (("large", 100), ("small", 1), ("lost", 1))]
     waves = []
-    for wave in solution.schedule(progress, 1, Clock()):
-        for plan, keys in wave.items():
-            waves.append((plan.name, keys))
-            for key in keys:
-                lost = key == "lost" and plan != solution.RESCUE
-                progress[key] = progress[key].after(plan, min(progress[key].norm, math.inf if lost else 1 / len(key)))
-    assert waves[:3] == [("fast", ["large", "small", "lost"]), ("rescue", ["lost"]), ("normal", ["lost"])]
-    assert len(progress["small"].done) == 1 + solution.PATIENCE
+    while wave := solution.next_wave(tasks, least=1):
+        waves.append([(plan.name, task.photo) for task, plan in wave.items()])
+        for task, plan in wave.items():
+            lost = task.photo == "lost" and plan != solution.RESCUE
+            task.record(plan, task.answer.or_better(Answer(norm=math.inf if lost else 1 / len(task.photo))), Clock())
+    first = [("fast", "large"), ("fast", "small"), ("fast", "lost")]
+    assert waves[:3] == [first, [("rescue", "lost")], [("normal", "lost")]]
+    assert len(tasks[1].answer.done) == 1 + solution.PATIENCE
+
+
+def test_a_round_that_the_clock_cut_short_keeps_its_gain_and_is_run_again():
+    task = Task(0, solution.ROUNDS["b"])
+    plan = task.next_plan()
+    task.record(plan, Answer(norm=1, raced=(7,)), Clock(interrupted=True))
+    assert task.answer == Answer(norm=1) and task.next_plan() == plan
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 0.5, 1, math.inf]), st.booleans()), min_size=1, max_size=5))
+def test_an_answer_gives_way_only_to_a_smaller_one_or_one_that_holds_in_tf32(offers):
+    best = reduce(Answer.or_better, [Answer(norm=norm, fragile=fragile) for norm, fragile in offers], Answer())
+    sturdy = [norm for norm, fragile in offers if not fragile and norm < math.inf]
+    assert best.norm == min(sturdy or [norm for norm, _ in offers])
 
 
 @given(st.lists(st.floats(0, 2e-4), min_size=1, max_size=6))

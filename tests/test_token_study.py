@@ -1,8 +1,8 @@
 """`double-agent tokens`, from the command to its files."""
 
-import csv
 import shutil
 
+import helpers
 import pytest
 import timm
 import torch
@@ -10,7 +10,6 @@ import torchvision.transforms.functional as TF
 from helpers import CAT, SAMPLE, checkpoint
 from PIL import Image
 
-from double_agent import solution
 from double_agent.cli import main
 from double_agent.inputs.models import RESNET_18, Victim
 from double_agent.tokens import attack, cli, paper, study
@@ -26,8 +25,7 @@ def tokens(out, *options, split=SAMPLE):
 
 
 def rows_of(out):
-    with (out / "attacks.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+    return helpers.rows_of(out / "attacks.csv")
 
 
 def test_saved_images_break_timms_own_pipeline(tmp_path, two_threads):
@@ -77,25 +75,84 @@ def test_fewest_doubles_and_bisects(tmp_path, threshold):
     assert (row["broken"], row["image"], row["fewest"], row["fewest_passes"]) == ("0", "", "11", "49")
 
 
-def test_an_interrupted_study_goes_on_and_spares_earlier_results(tmp_path, threshold, monkeypatch):
-    options, save = ("--model", VIT, "--limit", 1, "--patch", 16, 8, "--batch-size", 1), study.Work.save
-    assert tokens(tmp_path, *options) == 0
-    earlier = (tmp_path / "attacks.csv").read_text()
-    monkeypatch.setattr(solution, "MOST_WORKERS", 1)
+def test_an_interrupted_study_goes_on(tmp_path, threshold, monkeypatch):
+    options, run_batch = ("--model", VIT, "--limit", 1, "--patch", 16, 8), study.ModelStudy.run_batch
     with monkeypatch.context() as patch:
-        clock = solution.Clock()
-        patch.setattr(cli, "Clock", lambda: clock)
-        patch.setattr(study.Work, "save", lambda *what: (save(*what), setattr(clock, "interrupted", True)))
-        assert tokens(tmp_path, *options) == 1
-    assert (tmp_path / "attacks.csv").read_text() == earlier and len(rows_of(tmp_path / "partial")) == 1
-    assert tokens(tmp_path, *options) == 0
-    assert len(rows_of(tmp_path)) == 2 and len(threshold) == 2 + 2
+        patch.setattr(
+            study.ModelStudy, "run_batch", lambda s, *a: (run_batch(s, *a), setattr(s.clock, "interrupted", 1))
+        )
+        assert tokens(tmp_path, *options) == 1 and len(rows_of(tmp_path)) == 1
+    assert [tokens(tmp_path, *options) for _ in range(2)] == [0, 0]
+    assert len(rows_of(tmp_path)) == len(threshold) == 2
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Three photos of one cat, in the classes of a small model, and the arguments for a study of them."""
+    for name in ("owl", "cat", "dog"):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        helpers.cat().resize((200 + ord(name[0]), 200)).save(tmp_path / "photos" / name / "1.png")
+    spec = checkpoint(tmp_path, "test_vit")
+    return lambda *more: tokens(tmp_path / "out", "--model", spec, "--budget", 20, *more, split=tmp_path / "photos")
+
+
+def test_pictures_and_the_users_column_stay_and_rows_follow_their_photos(tmp_path, small):
+    out = tmp_path / "out"
+    assert small() == small("--save-images") == 0
+    earlier = [row | {"note": "=mine"} for row in rows_of(out)]
+    helpers.write_rows(out / "attacks.csv", earlier)
+    pictures = [(out / row["image"]).read_bytes() for row in earlier]
+    assert small() == 0 and rows_of(out) == earlier
+    helpers.cat().save(tmp_path / "photos" / "cat" / "0.png")
+    assert small("--save-images") == 0
+    assert rows_of(out)[1:] == [row | {"index": str(int(row["index"]) + 1)} for row in earlier]
+    assert [(out / row["image"]).read_bytes() for row in earlier] == pictures
+
+
+def test_an_edited_photo_is_refused_and_new_weights_are_attacked_again(tmp_path, small, capsys):
+    assert small() == 0
+    earlier = rows_of(tmp_path / "out")
+    state = torch.load(tmp_path / "test_vit.pth")
+    torch.save(state | {"head.bias": torch.tensor([0, 0, 100.0])}, tmp_path / "test_vit.pth")
+    assert small() == 0 and all(row["broken"] == "1" for row in earlier)
+    assert [row["broken"] for row in rows_of(tmp_path / "out")] == ["1", "1", "0"]
+    helpers.cat().save(tmp_path / "photos" / "dog" / "1.png")
+    assert small() == 2 and "dog/1.png changed since" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("columns", [16, 17], ids=["format 1", "format 2"])
+def test_an_older_study_opens_whole_and_what_it_cannot_prove_is_attacked_again(tmp_path, small, columns):
+    out = tmp_path / "out"
+    assert small("--save-images") == 0
+    today = rows_of(out)
+    old = [{column: row[column] for column in list(row)[:columns]} | {"seconds": "77.0"} for row in today]
+    old[0] |= {"broken": "0", "image": ""}  # as from a GPU, on which every break was thrown away
+    helpers.write_rows(out / "attacks.csv", old)
+    assert small() == 0
+    redone, *proved = rows_of(out)
+    assert redone["broken"] == "1" and proved == [row | {"seconds": "77.0"} for row in today[1:]]
+
+
+@pytest.mark.parametrize(("saved_as", "opens"), [("a BOM and an empty row", True), ("semicolons", False)])
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path, small, capsys, saved_as, opens):
+    assert small() == 0
+    table, earlier = tmp_path / "out" / "attacks.csv", rows_of(tmp_path / "out")
+    if opens:
+        table.write_bytes(b"\xef\xbb\xbf" + table.read_bytes() + b",,,\r\n")
+        assert small() == 0 and rows_of(tmp_path / "out") == earlier
+    else:
+        helpers.write_rows(table, earlier, delimiter=";")
+        assert small() == 2 and "separated by commas" in capsys.readouterr().err and b";" in table.read_bytes()
 
 
 def test_a_study_never_takes_the_place_of_one_that_it_does_not_cover(tmp_path, threshold, capsys):
     assert tokens(tmp_path, "--model", VIT, "--fewest") == 0
     earlier, attacks = rows_of(tmp_path), len(threshold)
-    for options in (["--model", "resnet18.tv_in1k", "--fewest"], ["--model", VIT, "--fewest", "--limit", 1], []):
+    for options in (
+        ["--model", "resnet18.tv_in1k", "--fewest"],
+        ["--model", VIT, "--fewest", "--limit", 1],
+        ["--model", VIT],
+    ):
         assert tokens(tmp_path, *options) == 2 and "another --out" in capsys.readouterr().err
     assert rows_of(tmp_path) == earlier and len(threshold) == attacks
     assert tokens(tmp_path, "--model", VIT, "--fewest", "--budget", 1, 2) == 0 and len(rows_of(tmp_path)) == 4

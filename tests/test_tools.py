@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from types import ModuleType
 
 import nbformat
 import pytest
@@ -14,7 +13,6 @@ from PIL import Image
 from double_agent.cli import main
 from double_agent.contest import bench
 from double_agent.contest.grader import read_whole_split
-from double_agent.contest.notebook import make_notebook
 from double_agent.contest.report import pictures
 from double_agent.contest.report.page import points_lost
 from double_agent.solution import read_pixels
@@ -94,18 +92,3 @@ def test_the_notebook_runs_as_the_grader_runs_it(tmp_path, grader):
     assert done.returncode == 0, done.stderr
     (split / "labels.json").write_text('{"0": 285}')
     assert successes(grader, split, folder / "submission.zip") == {2}
-
-
-def test_a_notebook_reuses_the_work_of_its_own_code_only():
-    def fingerprint(edit=("", "")):
-        module = ModuleType(__name__)
-        for cell in make_notebook().cells[1:-1:2]:
-            exec(cell.source.replace(*edit), vars(module))
-        return module.code_fingerprint(vars(module))
-
-    edits = [
-        ("NEAR = 0.2", "NEAR = 0.3"),
-        ("step < pull_steps", "step <= pull_steps"),
-        ("self.deadline - time", "self.deadline + time"),
-    ]
-    assert len({fingerprint(), fingerprint(), *map(fingerprint, edits)}) == 1 + len(edits)

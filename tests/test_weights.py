@@ -1,6 +1,7 @@
 """Finding, checking and fetching weights and splits. The hub is a local stand-in."""
 
 import os
+import re
 import shutil
 
 import huggingface_hub
@@ -63,7 +64,7 @@ class Payload:
 def test_torchs_old_format_is_named_and_never_unpickled(command, capsys):
     torch.save({"fc.weight": Payload()}, "resnet18.pth", _use_new_zipfile_serialization=False)
     assert main([*command.split(), str(SAMPLE)]) == 2 and not os.path.exists("ran")
-    assert "resnet18.pth is in torch's old format" in capsys.readouterr().err
+    assert re.search("resnet18.pth.*not in the zipfile format.*re-save it", capsys.readouterr().err)
 
 
 def reorder_classes(path):

@@ -199,7 +199,7 @@ def member_names(photo: Photo) -> list[str]:
 
 
 def read_pair(submission: Submission, photo: Photo) -> Iterator[tuple[Tensor, str | None]]:
-    return (submission.read(name, photo.shape) for name in member_names(photo))
+    return (submission.tensor(name, photo.shape) for name in member_names(photo))
 
 
 def read_whole_split(folder: Path) -> list[Photo]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 
 import torchvision.transforms.functional as TF
@@ -22,7 +23,7 @@ def make_split(photos: Path, out: Path, grader: Grader, status: Status) -> int:
     with new_folder(out) as draft:
         (draft / "images").mkdir()
         for sample in samples:
-            status.update(f"{sample.idx} of {len(samples)} photos")
+            status.update(partial("{} of {} photos".format, sample.idx, len(samples)))
             try:
                 image = sample.image()
             except InputError as error:
@@ -41,7 +42,7 @@ def make_split(photos: Path, out: Path, grader: Grader, status: Status) -> int:
             raise InputError(f"{photos} has no photo on which the two models agree")
         (draft / "labels.json").write_text(json.dumps(labels))
         (draft / "sources.json").write_text(json.dumps(sources, indent=1))
-    status.update("")
+    status.clear()
     show(f"wrote {out}, with {len(labels)} of {len(samples)} photos")
     return unread
 

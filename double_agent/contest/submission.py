@@ -5,49 +5,34 @@ import math
 import warnings
 import zipfile
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
-from typing import Self
 
 import torch
 from torch import Tensor
 
+from double_agent import solution
 from double_agent.solution import InputError
 
 MAX_BYTES, MAX_TIMES = 10**9, 16  # a member is refused if it unpacks to more than both: bytes, and times its tensor
 
 
-class Submission:
-    """An open zip. As in the grader, members go by base name, and of two with one name the later counts."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = path
-        try:
-            self.archive = zipfile.ZipFile(path)
-        except (OSError, zipfile.BadZipFile) as error:
-            raise InputError(f"cannot read {path} as a zip: {error}") from error
-        self.members = {PurePosixPath(m.filename).name: m for m in self.archive.infolist() if not m.is_dir()}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.archive.close()
+class Submission(solution.Submission):
+    """With the reason why a member does not count. It loads them apart from the solver, whose check it is."""
 
     def refuse_bomb(self, name: str, shape: tuple[int, ...], parts: Iterable[zipfile.ZipInfo] | None = None) -> None:
         parts = parts or ([self.members[name]] if name in self.members else [])
         size = sum(part.file_size for part in parts)
         if size > max(MAX_BYTES, MAX_TIMES * 4 * math.prod(shape)):
-            raise InputError(f"{self.path}: {name} unpacks to {size:,} bytes, over 1 GB and 16 times its tensor")
+            raise InputError(f"{self.filename}: {name} unpacks to {size:,} bytes, over 1 GB and 16 times its tensor")
 
-    def read(self, name: str, shape: tuple[int, ...]) -> tuple[Tensor, str | None]:
+    def tensor(self, name: str, shape: tuple[int, ...]) -> tuple[Tensor, str | None]:
         """The member as fp32, or zeros and the reason why it does not count."""
         if name not in self.members:
             return torch.zeros(shape), "missing"
         self.refuse_bomb(name, shape)
         try:
-            data = io.BytesIO(self.archive.read(self.members[name]))
+            data = io.BytesIO(self.read(self.members[name]))
         except Exception as error:  # each compression method has its own
-            raise InputError(f"{self.path}: {name} cannot be unpacked: {error}") from error
+            raise InputError(f"{self.filename}: {name} cannot be unpacked: {error}") from error
         try:
             if data.getvalue().startswith(b"PK"):  # a .pt file is a zip too
                 self.refuse_bomb(name, shape, zipfile.ZipFile(data).infolist())

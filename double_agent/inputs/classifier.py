@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from double_agent.solution import lead
+from double_agent.solution import Model, lead
 
 TRIAL_IMAGES = 4  # of the caller's, and as many of noise: one saturated image proves nothing
 INSIDE = 1e-6  # torch's clamp has no gradient at its very bounds
@@ -27,6 +27,17 @@ def scores_of(output: Any) -> Tensor:
     return output[:, None] if output.ndim == 1 else output
 
 
+def slopes_of(model: Model, images: Tensor) -> Tensor:
+    """For each image, the norm of the gradient of the leading class's lead."""
+    leaf = images.clone().requires_grad_()
+    logits = model(leaf)
+    leads = lead(logits, logits.argmax(1)).sum()
+    slope = torch.autograd.grad(leads, leaf, allow_unused=True)[0] if leads.requires_grad else None
+    if slope is None:
+        raise ValueError("the model has no gradient; does it use no_grad, detach, NumPy or whole numbers?")
+    return slope.flatten(1).norm(dim=1)
+
+
 class Classifier:
     def __init__(self, model: Callable[[Tensor], Any], images: Tensor) -> None:
         """Raises a ValueError if the model cannot be attacked on images like these."""
@@ -42,7 +53,7 @@ class Classifier:
         self.gives_probabilities = in_unit_range and bool(((scores.sum(1) - 1).abs() < SUM_ERROR).all())
         self.classes = max(2, scores.shape[1])
 
-        slopes = self.slopes(trial)
+        slopes = slopes_of(self, trial)
         usable = slopes.isfinite() & (slopes > 0)
         if not usable.any():
             raise ValueError("the model's gradient is zero or not finite; does it round, or leave the graph?")
@@ -65,16 +76,6 @@ class Classifier:
         if (first - second).abs().max() > SCATTER * (first - first.mean()).abs().max():
             raise ValueError("the model is random: two calls on the same images differ")
         return first
-
-    def slopes(self, trial: Tensor) -> Tensor:
-        """The norm of each image's gradient."""
-        leaf = trial.clone().requires_grad_()
-        logits = self(leaf)
-        leads = lead(logits, logits.argmax(1)).sum()
-        slope = torch.autograd.grad(leads, leaf, allow_unused=True)[0] if leads.requires_grad else None
-        if slope is None:
-            raise ValueError("the model has no gradient; does it use no_grad, detach, NumPy or whole numbers?")
-        return slope.flatten(1).norm(dim=1)
 
     def check_labels(self, labels: Tensor) -> None:
         if labels.min() < 0 or labels.max() >= self.classes:

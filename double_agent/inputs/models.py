@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import timm
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 from double_agent.inputs.classes import IMAGENET_CLASSES
 from double_agent.inputs.classifier import Classifier
-from double_agent.solution import Engine, InputError, Pointwise, first_line, refuse_old_format, use_pointwise
+from double_agent.solution import Engine, InputError, Pointwise, first_line, use_pointwise
 
 RESNET_18 = "resnet18.tv_in1k"
 VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -29,8 +28,10 @@ def loading(spec: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub and damaged files raise all sorts
-        if (checkpoint := Path(spec.partition("=")[2])).is_file():
-            refuse_old_format(checkpoint)
+        if "not in the zipfile format" in str(
+            error.__cause__
+        ):  # torch names its old format, but timm blames the pickle
+            raise InputError(f"cannot load {spec}: {error.__cause__}") from error
         cause = "no such file" if isinstance(error, FileNotFoundError) and not str(error) else first_line(error)
         raise InputError(f"cannot load {spec}: {cause}") from error
 
@@ -115,7 +116,7 @@ class Network:
         self.mean, self.std = (torch.tensor(victim.config[key]).view(3, 1, 1) for key in ("mean", "std"))
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                Classifier(self, torch.full((1, 3, *victim.size), 0.5))
+                self.slope = Classifier(self, torch.full((1, 3, *victim.size), 0.5)).slope
         except ValueError as error:
             raise InputError(f"cannot attack {victim.spec}: {error}") from error
 

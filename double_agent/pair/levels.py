@@ -19,6 +19,7 @@ from double_agent.solution import (
     Plan,
     Problem,
     View,
+    as_answers,
     ask,
     indices,
     linearise,
@@ -34,7 +35,7 @@ BISECTIONS = 14
 WIDEST_SCALE = 2048  # over the least that moves a value at all
 
 
-def snap(problem: Problem, delta: Tensor, level: float) -> Tensor:
+def snap(problem: Problem, delta: Tensor, level: Tensor) -> Tensor:
     """The least whole-level point that goes as far along delta: delta, scaled until its rounding does."""
 
     def rounded(scale: Tensor) -> Tensor:
@@ -51,8 +52,11 @@ def snap(problem: Problem, delta: Tensor, level: float) -> Tensor:
     return rounded(high)
 
 
-def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) -> list[Answer]:
-    """Each step takes the least whole-level point behind the linearised boundary. The smallest success is kept."""
+def walk_on_levels(problem: Problem, delta: Tensor, level: Tensor, steps: int) -> list[Answer]:
+    """Each step takes the least whole-level point behind the linearised boundary. The smallest success is kept.
+
+    `level` is a column, with what one grey level comes to in each row of delta.
+    """
     best = torch.zeros_like(delta)
     norms = delta.new_full(problem.labels.shape, math.inf)
     guarded = problem.guarded.clone()
@@ -63,7 +67,7 @@ def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) ->
     with suppress(OutOfTime):
         for step in range(steps + OVERTIME):
             part = replace(problem, guarded=guarded)[rows]
-            delta = snap(part, delta, level)
+            delta = snap(part, delta, level[rows])
             planes, rivals[rows] = linearise(part, delta, rivals[rows])
 
             hopeful = indices((planes.margins[:, 0] >= spare) & (delta.norm(dim=1) < norms[rows]))
@@ -88,20 +92,20 @@ def walk_on_levels(problem: Problem, delta: Tensor, level: float, steps: int) ->
                 delta = delta[again]
             if not len(rows):
                 break
-    return list(map(Answer, best.cpu(), norms.tolist(), guarded.tolist(), strict=True))
+    return as_answers(problem, best, norms, guarded)
 
 
 @torch.no_grad()
 def judged(problem: Problem, delta: Tensor) -> tuple[Tensor, Tensor]:
     """The fooled model's margins and the kept one's. A model with one form has told its own in the walk's pass."""
-    everyone = torch.arange(len(delta), device=delta.device)
     fool_judges = () if problem.fool.quick is problem.fool.exact else problem.fool.judges
     asked = len(delta) and (fool_judges or problem.keep.judges)
     inputs = problem.view.true_view(delta, problem.ids) if asked else delta
-    return ask(problem, fool_judges, -1, inputs, everyone), ask(problem, problem.keep.judges, +1, inputs, everyone)
+    question = inputs, problem.labels, problem.clock
+    return ask(fool_judges, -1, *question), ask(problem.keep.judges, +1, *question)
 
 
-def level_round(problem: Problem, plan: Plan, answers: Sequence[Answer], levels: int, as_saved: View) -> list[Answer]:
+def level_round(problem: Problem, plan: Plan, answers: Sequence[Answer], level: Tensor, as_saved: View) -> list[Answer]:
     """A round in floats, and then a walk on whole levels, as the view `as_saved` shows them."""
     floats = pair_round(problem, plan, answers)
     results = [old._replace(raced=new.raced) for old, new in zip(answers, floats, strict=True)]
@@ -110,9 +114,8 @@ def level_round(problem: Problem, plan: Plan, answers: Sequence[Answer], levels:
         guarded = problem.guarded.new_tensor([answer.guarded for answer in floats])
         exact = plan not in LEVEL_STEPS  # the later rounds look for less than low precision can show
         part = replace(problem, view=as_saved, guarded=guarded, exact=exact)[problem.ids.new_tensor(rows)]
-        delta = stack_deltas([floats[row] for row in rows], like=part.low)
-        found = walk_on_levels(part, delta, 1 / (levels - 1), LEVEL_STEPS.get(plan, LATER_LEVEL_STEPS))
+        delta = stack_deltas(part, [floats[row] for row in rows])
+        found = walk_on_levels(part, delta, level[part.ids], LEVEL_STEPS.get(plan, LATER_LEVEL_STEPS))
         for row, new in zip(rows, found, strict=True):
-            best = min(results[row], new, key=lambda answer: answer.norm)
-            results[row] = Answer(best.delta, best.norm, new.guarded, results[row].raced)
+            results[row] = results[row].or_better(new)._replace(guarded=new.guarded)
     return results

@@ -6,8 +6,6 @@ from dataclasses import replace
 from double_agent.pair.orbit import best_orbit
 from double_agent.solution import DDN_RADIUS, Answer, Heat, Plan, Problem, search_round
 
-SPARE = 0.001  # in logits. Less than the contest's, as there is no other machine's arithmetic to allow for
-GPU_SPARE = 0.02  # TF32 scatters with the batch's size
 FAST = Plan("fast", slack=0.01, rivals=8, racers=1, heats=(Heat(4, 0.6),))
 NORMAL = Plan("normal", slack=0.002, rivals=10, racers=4, heats=(Heat(3, 0.5), Heat(14, 0.6)), worth=10)
 WIDE_HEATS = (Heat(3, 0.5), Heat(28, 0.6))

@@ -4,44 +4,61 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from double_agent.inputs.attention import with_attention
 from double_agent.inputs.borrow import borrowed
 from double_agent.inputs.classifier import Classifier
 from double_agent.inputs.tensors import checked_images, checked_labels, to_levels
+from double_agent.pair.agents import as_agent, roles
 from double_agent.pair.levels import level_round
-from double_agent.pair.rounds import GPU_SPARE, LEVEL_ROUNDS, ROUNDS, SPARE, pair_round
+from double_agent.pair.rounds import LEVEL_ROUNDS, ROUNDS, pair_round
 from double_agent.solution import (
     EFFORTS,
-    Agent,
-    Answer,
     Clock,
-    Judge,
+    Crew,
+    Engine,
+    Jobs,
     Model,
     OutOfTime,
     Plan,
     Problem,
-    Progress,
     Status,
+    Task,
     pose,
-    schedule,
+    run_rounds,
     stack_deltas,
 )
 
-SLOPE = 10  # logits are scaled until a unit of norm moves them this far, so that their own scale does not matter
-Round = Callable[[Problem, Plan, Sequence[Answer]], list[Answer]]
+
+class Caller(Crew):
+    """The caller's own thread, where their models are set up, and where an error of theirs reaches them."""
+
+    def __init__(self, device: torch.device, clock: Clock, batch_size: int) -> None:
+        super().__init__(device, clock, lambda _: batch_size)
+        self.workers = 1
+
+    def run(self, jobs: Jobs, meanwhile: Callable[[], None] = lambda: None) -> list[tuple[Any, str]]:
+        with suppress(OutOfTime):
+            for job, batch in jobs:
+                job(self.engines[0], batch)
+                meanwhile()
+        return []
 
 
 class Pixels(NamedTuple):
     """The search's view of images that go to the models as they are."""
 
     images: Tensor
+
+    def flatten(self, delta: Tensor, photo: int) -> Tensor:
+        return delta
+
+    def unflatten(self, delta: Tensor, photo: int) -> Tensor:
+        return delta
 
     def box(self) -> tuple[Tensor, Tensor]:
         return -self.images.flatten(1), 1 - self.images.flatten(1)
@@ -98,13 +115,11 @@ def disagree(
         models = [Classifier(model, images) for model in borrowed_models]
         for model in models:
             model.check_labels(labels)
-        agents = [as_agent(model, SPARE if images.is_cpu else GPU_SPARE) for model in models]
-        nobody = agents[0]._replace(judges=())  # with no judge to object, it is never guarded
+        agents = roles([as_agent(model, model.slope, images.device) for model in models])
         origins = to_levels(images, levels) if levels else images
-        problem = pose(agents[0], nobody if keep is None else agents[1], Pixels(origins), labels, clock)
-        run_round: Round = partial(level_round, levels=levels, as_saved=problem.view) if levels else pair_round
-        plans = (LEVEL_ROUNDS if levels else ROUNDS)[: EFFORTS[effort]]
-        best, unfinished = improve(problem, plans, run_round, batch_size, Status(quiet=not progress))
+        problem = pose(*agents, Pixels(origins), labels, clock)
+        tasks = search(problem, effort, levels, batch_size, Status(quiet=not progress))
+        best = stack_deltas(problem, [task.answer for task in tasks])
         if levels:
             best = (to_levels(origins + best.view_as(images), levels) - images).flatten(1)
         with torch.no_grad():
@@ -112,7 +127,7 @@ def disagree(
             success = torch.cat([holds(models, *part) for part in parts])
         best *= success[:, None]
         result = Disagreement(best.view_as(images), best.norm(dim=1).masked_fill(~success, math.inf), success)
-        result.timed_out = ~success & success.new_tensor(unfinished)
+        result.timed_out = ~success & success.new_tensor([task.next_plan() is not None for task in tasks])
         return result
 
 
@@ -122,32 +137,24 @@ def holds(models: Sequence[Model], images: Tensor, labels: Tensor) -> Tensor:
     return success & (kept[0].argmax(1) == labels) if kept else success
 
 
-def as_agent(model: Classifier, spare: float) -> Agent:
-    def scaled(inputs: Tensor) -> Tensor:
-        return model(inputs) * (SLOPE / model.slope)
+def search(problem: Problem, effort: str, levels: int | None, batch_size: int, status: Status) -> list[Task]:
+    """A task for each row, after its rounds."""
+    plans = (LEVEL_ROUNDS if levels else ROUNDS)[: EFFORTS[effort]]
+    tasks = [Task(row, plans) for row in range(len(problem.ids))]
 
-    run = partial(with_attention, scaled)
-    return Agent(run, run, [Judge(scaled, spare)])
+    def play(plan: Plan, _: Engine, batch: Sequence[Task]) -> None:
+        part = problem[problem.ids.new_tensor([task.photo for task in batch])]
+        answers = [task.answer for task in batch]
+        if levels:
+            found = level_round(part, plan, answers, problem.low.new_full((len(tasks), 1), 1 / (levels - 1)), part.view)
+        else:
+            found = pair_round(part, plan, answers)
+        for task, answer in zip(batch, found, strict=True):
+            task.record(plan, answer, problem.clock)
 
+    def describe() -> str:
+        return f"{sum(task.answer.norm < math.inf for task in tasks)} of {len(tasks)} answers{problem.clock.note()}"
 
-def improve(
-    problem: Problem, plans: Sequence[Plan], run_round: Round, batch_size: int, status: Status
-) -> tuple[Tensor, list[bool]]:
-    """The best perturbations, and for each whether the clock stopped its search."""
-    answers = [Answer()] * len(problem.ids)
-    progress = dict.fromkeys(range(len(answers)), Progress(plans))
-    with suppress(OutOfTime):
-        for wave in schedule(progress, batch_size, problem.clock):
-            for plan, due in wave.items():
-                for start in range(0, len(due), batch_size):
-                    rows = due[start : start + batch_size]
-                    found = run_round(problem[problem.ids[rows]], plan, [answers[row] for row in rows])
-                    for row, answer in zip(rows, found, strict=True):
-                        answers[row] = answer
-                    problem.clock.spend(0)  # a round that the clock cut short does not count as done
-                    for row in rows:
-                        progress[row] = progress[row].after(plan, answers[row].norm)
-                    answered = sum(answer.norm < math.inf for answer in answers)
-                    status.update(f"{answered} of {len(answers)} answers, round: {plan.name}")
-    status.update("")
-    return stack_deltas(answers, like=problem.low), [state.next_plan() is not None for state in progress.values()]
+    run_rounds(tasks, play, Caller(problem.low.device, problem.clock, batch_size), lambda: status.update(describe))
+    status.clear()
+    return tasks

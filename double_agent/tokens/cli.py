@@ -3,17 +3,19 @@
 import argparse
 import random
 from collections.abc import Sequence
-from itertools import product
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
-from double_agent.files import write_csv, write_text
+from double_agent.files import write_text
 from double_agent.inputs.models import RESNET_18, VIT_TINY, Network, Victim, shared_classes
-from double_agent.inputs.photos import UNLABELLED, Photos, Sample, read_photos
-from double_agent.solution import Clock, Crew, InputError, Status, Team, Work, pick_device, say, show, stop_on_signals
-from double_agent.tokens import figures, folder, paper, results
+from double_agent.inputs.photos import UNLABELLED, Photos, read_photos
+from double_agent.solution import Clock, Crew, InputError, Saver, Status, Team, pick_device, say, show, stop_on_signals
+from double_agent.tokens import figures, paper, results
 from double_agent.tokens.attack import METHODS, Series
 from double_agent.tokens.batch import Threat
-from double_agent.tokens.study import Finding, ModelStudy
+from double_agent.tokens.folder import SUMMARY, TABLE, TITLE, Folder
+from double_agent.tokens.study import ModelStudy
 
 DEFAULT_MODELS = [RESNET_18, VIT_TINY]
 CPU_BATCH = 8
@@ -90,69 +92,59 @@ def check(victim: Victim, all_series: Sequence[Series]) -> None:
         Network(victim)
 
 
-def planned_keys(victims: Sequence[Victim], all_series: Sequence[Series], samples: Sequence[Sample]) -> set[folder.Key]:
-    rows = []
-    for victim, series, sample in product(victims, all_series, samples):
-        more = {"source": results.source_of(sample)} | ({"fewest": ""} if series.fewest else {})
-        rows += [results.setting_of(victim, series, budget, sample) | more for budget in series.budgets]
-    return folder.keys_of(rows)
-
-
-def write_results(args: argparse.Namespace, findings: Sequence[Finding], work: Work, classes: Sequence[str]) -> bool:
-    """Gives whether every attack had finished. Results that lack some of an earlier run's go to a folder apart."""
-    cells, unfinished = results.collect(findings, work, classes, args.out, save_images=False)
-    if not cells:
-        raise InputError("no attack was finished, so there is nothing to write")
-    out = args.out
-    if folder.saved_keys(out) - folder.keys_of(row for cell in cells for row in cell.rows):
-        out = args.out / "partial"
-        out.mkdir(exist_ok=True)
-        say(f"warning: {args.out / folder.TABLE} is left as it was, since these results lack some of its rows")
-    if args.save_images:
-        cells, _ = results.collect(findings, work, classes, out, save_images=True)
-    write_csv(out / folder.TABLE, [row for cell in cells for row in cell.rows])
-    figures.draw(cells, findings, work, classes, out)
+def write_summary(args: argparse.Namespace, cells: Sequence[results.Cell], gallery: figures.Gallery) -> None:
+    figures.draw(cells, gallery, args.out)
     summary = "Accuracies are over all photos, with 95% Wilson intervals.\n\n"
     summary += results.study_table(cells) if args.study else results.accuracy_table(cells)
     if args.fewest:
         summary += f"\n\n{results.fewest_table(cells)}"
-    write_text(out / folder.SUMMARY, f"{folder.TITLE}\n\n{summary}\n")
-    show(f"{summary}\nwrote {out / folder.TABLE}, {folder.SUMMARY} and the figures")
-    return not unfinished
+    write_text(args.out / SUMMARY, f"{TITLE}\n\n{summary}\n")
+    show(f"{summary}\nwrote {args.out / TABLE}, {SUMMARY} and the figures")
 
 
 def run(args: argparse.Namespace) -> int:
-    all_series, device = plan_series(args), pick_device(args.device)
+    all_series = plan_series(args)
     specs = dict.fromkeys(args.model or (paper.MODELS if args.study else DEFAULT_MODELS))
     victims = [Victim.parse(spec) for spec in specs]
-    samples, faults, classes = choose_photos(args, shared_classes(victims))
+    photos = choose_photos(args, shared_classes(victims))
     for victim in victims:
         check(victim, all_series)
-    for fault in faults:
+    for fault in photos.faults:
         say(f"warning: skipping {fault}")
-    folder.check_folder(args.out, planned_keys(victims, all_series, samples))
+    folder = Folder(args.out, victims, all_series, photos, args.save_images)
+    gallery = figures.Gallery(photos.names)
+    clock = Clock()
+    team = Team(args.out / TABLE, clock)
+    device = pick_device(args.device)
+    crew = Crew(device, clock, lambda where: args.batch_size or (CPU_BATCH if where.type == "cpu" else GPU_BATCH))
+    status = Status(args.quiet or team.rank > 0)
+    saver = Saver(partial(folder.ledger.save, team))
     args.out.mkdir(parents=True, exist_ok=True)
 
-    findings = []
-    complete = not faults
-    clock = Clock()
-    team = Team(clock)
-    status = Status(args.quiet or team.rank > 0)
-    crew = Crew(device, clock, lambda where: args.batch_size or (CPU_BATCH if where.type == "cpu" else GPU_BATCH))
-    with stop_on_signals(clock), team, Work(args.out / "attacks.work", team.rank) as work, crew:
+    def meanwhile(study: ModelStudy) -> None:
+        status.update(study.describe)
+        saver.now_and_then()
+
+    with stop_on_signals(clock), team, crew:
         if not args.quiet:
             say(f"attacking on {crew.engines[0]}")
-        for victim in victims:
+        for victim in takewhile(lambda _: not clock.interrupted, victims):
             try:
-                if not clock.interrupted:
-                    findings += ModelStudy(victim, samples, work, clock).run(all_series, crew, team, status)
+                study = ModelStudy(victim, folder, gallery, clock)
             except InputError as error:
                 say(f"warning: leaving out a model: {error}")
-                complete = False
-        status.update("")
+            else:
+                study.run(all_series, photos.samples[team.rank :: team.size], crew, partial(meanwhile, study))
+        status.clear()
+        folder.ledger.save(team)
         team.gather(None)
         if team.rank > 0:
             return int(clock.interrupted)
-        complete &= write_results(args, findings, work, classes) and not clock.interrupted
-        work.finish(done=complete)
-    return 0 if complete else 1
+        folder.ledger.save(team)  # which reads the other ranks' rows
+        folder.ledger.clear_drafts()
+        loaded = [victim for victim in victims if victim.spec in folder.weights]
+        cells, unfinished = results.collect(folder, loaded, all_series, photos.samples)
+        if not cells:
+            raise InputError("no attack was finished, so there is nothing to sum up")
+        write_summary(args, cells, gallery)
+    return 1 if photos.faults or unfinished or clock.interrupted or loaded != victims else 0

@@ -8,11 +8,11 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from torch import Tensor
 
 from double_agent.pictures import Example, example_sheet, save_figure
-from double_agent.solution import Work
+from double_agent.tokens.folder import Outcome, Trial
 from double_agent.tokens.results import Cell, wilson
-from double_agent.tokens.study import Finding
 
 STYLES = {"race": "o-", "paper": "s--"}
 SPREAD = 0.3  # of the gap between two ticks: the lines stand side by side, so that their intervals do not overlap
@@ -55,39 +55,41 @@ def curves(cells: Sequence[Cell], x_label: str, x: Callable[[Cell], int], panel:
     return figure
 
 
-def first_break(finding: Finding, work: Work, classes: Sequence[str]) -> Example | None:
-    victim, series, sample, names = finding
-    outcome = next((o for o in map(work.load, names) if o and o["broken"] and o["clean_correct"]), None)
-    if outcome is None:
-        return None
-    image = outcome["image"] / (1 if series.threat.unclipped else 255)
-    title = f"{victim.spec}, {series.title}: photo {sample.idx}"
-    return Example(title, victim.crop(sample.image()), classes[sample.label], image, classes[outcome["led_to"]])
+class Gallery:
+    """The first few breaks of each model and method in this run."""
+
+    def __init__(self, class_names: Sequence[str]) -> None:
+        self.class_names = class_names
+        self.groups: dict[tuple[str, str], dict[int, Example]] = defaultdict(dict)
+
+    def offer(self, trial: Trial, crop: Tensor, outcome: Outcome) -> None:
+        victim, series, sample = trial
+        group = self.groups[victim.spec, series.title]
+        if outcome.image is not None and outcome.clean_correct and len(group) < LEAST_EXAMPLES:
+            title = f"{victim.spec}, {series.title}: photo {sample.idx}"
+            before = self.class_names[sample.label]
+            group.setdefault(sample.idx, Example(title, crop.cpu().clone(), before, outcome.image, outcome.led_to))
+
+    def examples(self) -> list[Example]:
+        """The groups take turns to show a break, of a photo that is not shown yet while there is one."""
+        groups = [group for group in self.groups.values() if group]
+        shown = []
+        photos: set[int] = set()
+        for turn in range(math.ceil(LEAST_EXAMPLES / max(1, len(groups)))):
+            for group in groups:
+                if choices := group.keys() - photos or (group if turn == 0 else ()):
+                    shown.append(group[min(choices)])
+                    photos.add(min(choices))
+        return shown
 
 
-def examples(findings: Sequence[Finding], work: Work, classes: Sequence[str]) -> list[Example]:
-    """The models and methods take turns to show a break, of a photo that is not shown yet while there is one."""
-    groups = defaultdict(list)
-    for finding in findings:
-        groups[finding.victim.spec, finding.series.title].append(finding)
-    shown: list[Example] = []
-    photos = set()
-    for turn in range(math.ceil(LEAST_EXAMPLES / len(groups))):
-        for group in groups.values():
-            fresh = [finding for finding in group if finding.sample not in photos]
-            for finding in fresh if turn else fresh + group:
-                if example := first_break(finding, work, classes):
-                    shown.append(example)
-                    photos.add(finding.sample)
-                    break
-    return shown
-
-
-def draw(cells: Sequence[Cell], findings: Sequence[Finding], work: Work, classes: Sequence[str], out: Path) -> None:
+def draw(cells: Sequence[Cell], gallery: Gallery, out: Path) -> None:
     figures = {
         "budget": curves(cells, "budget", lambda c: c.budget, lambda c: f"patches of side {c.series.threat.patch}"),
         "patch_size": curves(cells, "patch side", lambda c: c.series.threat.patch, lambda c: f"budget {c.budget}"),
-        "examples": example_sheet(examples(findings, work, classes)),
     }
+    examples = gallery.examples()
+    if examples or all(cell.standing == cell.correct for cell in cells):  # else the breaks are an earlier run's
+        figures["examples"] = example_sheet(examples)
     for name, figure in figures.items():
         save_figure(figure, out / f"{name}.png", "double-agent tokens")

@@ -1,139 +1,132 @@
-"""Runs a model's experiments over the photos, saving each outcome, by the solver's own work folder and jobs."""
+"""One model's experiments over the photos. Each outcome goes into the study's folder as it comes."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from double_agent import decay
-from double_agent.inputs import attention
+from double_agent.inputs.attention import with_attention
 from double_agent.inputs.models import Network, Victim
 from double_agent.inputs.photos import Sample
-from double_agent.solution import (
-    Clock,
-    Crew,
-    Engine,
-    Status,
-    Team,
-    Work,
-    code_fingerprint,
-    convolutions_in,
-    fingerprint,
-    say,
-    sha256,
-)
-from double_agent.tokens import attack, batch, paper, race
-from double_agent.tokens.attack import Series, TokenResult, attack_batch
-
-# It has clean_correct, broken, changed (patches), passes, seconds, and if broken the image and led_to.
-Outcome = dict[str, Any]
-
-
-class Finding(NamedTuple):
-    victim: Victim
-    series: Series
-    sample: Sample
-    names: list[str]  # in the work folder: an outcome for each budget, and then the fewest tokens'
+from double_agent.solution import Clock, Crew, Engine, convolutions_in, say
+from double_agent.tokens import paper
+from double_agent.tokens.attack import Series, attack_batch, verify
+from double_agent.tokens.figures import Gallery
+from double_agent.tokens.folder import Folder, Outcome, Trial, outcome_of
 
 
 class ModelStudy:
-    def __init__(self, victim: Victim, samples: Sequence[Sample], work: Work, clock: Clock) -> None:
-        self.victim, self.samples, self.work, self.clock = victim, samples, work, clock
+    def __init__(self, victim: Victim, folder: Folder, gallery: Gallery, clock: Clock) -> None:
+        self.victim = victim
+        self.folder = folder
+        self.gallery = gallery
+        self.clock = clock
+        self.done = self.due = 0  # trials
         network = Network(victim)
         self.network_on = cache(network.on)
-        self.attentive = attention.with_attention(network, torch.zeros(1, 3, *victim.size)).attention is not None
-        code = [code_fingerprint(vars(module)) for module in (attack, batch, race, paper, attention, decay)]
-        self.facts = network.digest, victim.architecture, victim.config, code
-        self.hashes = {sample: sha256(sample.path) for sample in samples}
+        attentive = with_attention(network, torch.zeros(1, 3, *victim.size)).attention is not None
+        self.courses = {"paper": "", "race": "attention" if attentive else "sieve"}
+        folder.weights[victim.spec] = network.digest
 
-    def finding(self, series: Series, sample: Sample) -> Finding:
-        facts = self.facts, self.hashes[sample], sample.idx, sample.label, sample.in_split
-        chain = [*series.budgets, "fewest"]
-        names = [fingerprint(facts, series.method, series.threat, chain[: i + 1]) for i in range(series.stages)]
-        return Finding(self.victim, series, sample, names)
+    @torch.no_grad()
+    def class_of(self, engine: Engine, image: Tensor) -> str:
+        return self.gallery.class_names[int(self.network_on(engine)(image[None]).argmax())]
 
     def attack(
         self, engine: Engine, series: Series, crops: Tensor, labels: Tensor, tokens: list[int]
     ) -> Iterator[Outcome]:
-        started, budgets = time.monotonic(), labels.new_tensor(tokens)
-        network, threat = self.network_on(engine), series.threat
-        step = torch.tensor(paper.step_for(self.victim, threat))
+        started = time.monotonic()
+        network = self.network_on(engine)
+        step = torch.tensor(paper.step_for(self.victim, series.threat))
         quick = network.quick if engine.dtype == torch.bfloat16 else None
-        result = attack_batch(network, crops, labels, budgets, threat, series.method, step, self.clock, quick)
-        changed = threat.changed(crops, result.images).cpu()
-        with torch.no_grad():
-            broken = result.broken.nonzero()[:, 0]
-            classes = network(result.images[broken]).argmax(1).tolist() if len(broken) else []
-        led_to = iter(classes)
-        result = TokenResult(*(column.cpu() for column in result))
+        budgets = labels.new_tensor(tokens)
+        result = attack_batch(network, crops, labels, budgets, series.threat, series.method, step, self.clock, quick)
+        changed = series.threat.changed(crops, result.images)
         seconds_a_pass = (time.monotonic() - started) / int(result.passes.sum())
-        for image, clean_correct, broken, passes, count in zip(*result, changed, strict=True):
-            kept = image if series.threat.unclipped else (image * 255).round().byte()
-            yield {
-                "clean_correct": bool(clean_correct),
-                "broken": bool(broken),
-                "changed": int(count),
-                "course": "" if series.method == "paper" else "attention" if self.attentive else "sieve",
-                "passes": int(passes),
-                "seconds": seconds_a_pass * int(passes),
-                "image": kept.clone() if broken else None,
-                "led_to": next(led_to) if broken else None,
-            }
+        columns = (column.tolist() for column in (result.clean_correct, result.broken, changed, result.passes))
+        for image, correct, broken, count, passes in zip(result.images, *columns, strict=True):
+            outcome = Outcome(correct, broken, count, passes, seconds_a_pass * passes, "", self.courses[series.method])
+            yield (
+                outcome._replace(led_to=self.class_of(engine, image), image=image.cpu().clone()) if broken else outcome
+            )
+
+    def earlier(self, engine: Engine, trial: Trial, budget: int, crop: Tensor, label: Tensor) -> Outcome | None:
+        """What the folder has already. A row of format 1 or 2 names no weights, so its picture must prove it."""
+        image = self.folder.image(trial, budget)
+        if outcome := self.folder.outcome(trial, budget):
+            return outcome._replace(image=image)
+        row = self.folder.row(trial, budget)
+        if row.get("weights") or not (outcome := outcome_of(row)) or image is None or image.shape != crop.shape:
+            return None
+        tokens = label.new_tensor([self.victim.tokens(budget)])
+        placed = image.to(engine.device)
+        if not verify(self.network_on(engine), crop[None], placed[None], label[None], tokens, trial.series.threat):
+            return None
+        self.folder.adopt(trial, budget)
+        return outcome._replace(image=image, led_to=self.class_of(engine, placed), course=self.courses[row["method"]])
 
     def fewest(
         self, engine: Engine, series: Series, crops: Tensor, labels: Tensor, best: list[Outcome], held: list[int]
-    ) -> None:
+    ) -> list[Outcome]:
         """Double the tokens until a photo breaks, then bisect. `held` has the most that each has withstood."""
         most = series.threat.patches(*self.victim.size)
+        best = [outcome._replace(passes=0) for outcome in best]
+        held = list(held)
         while True:
-            gaps = [(o["changed"] if o["broken"] else most + 1) - low for o, low in zip(best, held, strict=True)]
+            gaps = [(o.changed if o.broken else most + 1) - low for o, low in zip(best, held, strict=True)]
             if not (rows := [i for i, gap in enumerate(gaps) if gap > 1]):
-                return
-            tries = [held[i] + gaps[i] // 2 if best[i]["broken"] else min(2 * held[i], most) for i in rows]
-            for i, tokens, new in zip(
-                rows, tries, self.attack(engine, series, crops[rows], labels[rows], tries), strict=True
-            ):
-                spent = {cost: best[i][cost] + new[cost] for cost in ("passes", "seconds")}
-                best[i], held[i] = (new | spent, held[i]) if new["broken"] else (best[i] | spent, tokens)
+                return best
+            tries = [held[i] + gaps[i] // 2 if best[i].broken else min(2 * held[i], most) for i in rows]
+            attacks = self.attack(engine, series, crops[rows], labels[rows], tries)
+            for i, tokens, new in zip(rows, tries, attacks, strict=True):
+                best[i] = (new if new.broken else best[i])._replace(passes=best[i].passes + new.passes)
+                held[i] = held[i] if new.broken else tokens
 
     def run_batch(self, series: Series, engine: Engine, samples: Sequence[Sample]) -> None:
+        trials = [Trial(self.victim, series, sample) for sample in samples]
+        for sample in samples:
+            self.folder.ledger.check_unchanged(sample)
         crops = torch.stack([self.victim.crop(sample.image()) for sample in samples]).to(engine.device)
         labels = torch.tensor([sample.label for sample in samples], device=engine.device)
-        carried: list[Outcome] = [{"broken": False} for _ in samples]
-        held, every = [0] * len(samples), range(len(samples))
-        for stage, names in enumerate(zip(*(self.finding(series, sample).names for sample in samples), strict=True)):
-            saved = [self.work.load(name) for name in names]
-            outcomes = [saved[i] or carried[i] | {"passes": 0, "seconds": 0} for i in every]
-            if stage == len(series.budgets):
-                self.fewest(engine, series, crops, labels, outcomes, [2**62 if saved[i] else held[i] for i in every])
-            else:
-                tokens = self.victim.tokens(series.budgets[stage])
-                if rows := [i for i in every if not saved[i] and not carried[i]["broken"]]:
-                    attacks = self.attack(engine, series, crops[rows], labels[rows], [tokens] * len(rows))
-                    for i, outcome in zip(rows, attacks, strict=True):
-                        outcomes[i] = outcome
-                held = [held[i] if outcomes[i]["broken"] else tokens for i in every]
-            for name, before, outcome in zip(names, saved, outcomes, strict=True):
-                if not before:
-                    self.work.save(name, outcome)
-            carried = outcomes
+        latest: dict[int, Outcome] = {}
+        held = [0] * len(trials)
+        for budget in series.budgets:
+            tokens = self.victim.tokens(budget)
+            carried = {i: outcome._replace(passes=0, seconds=0) for i, outcome in latest.items() if outcome.broken}
+            latest = dict(carried)
+            for i, trial in enumerate(trials):
+                if (known := self.earlier(engine, trial, budget, crops[i], labels[i])) and known.broken >= (
+                    i in carried
+                ):
+                    latest[i] = known
+            if rows := [i for i in range(len(trials)) if i not in latest]:
+                attacks = self.attack(engine, series, crops[rows], labels[rows], [tokens] * len(rows))
+                latest |= zip(rows, attacks, strict=True)
+            for i, outcome in latest.items():
+                self.folder.record(trials[i], budget, outcome)
+                self.gallery.offer(trials[i], crops[i], outcome)
+                held[i] = held[i] if outcome.broken else tokens
 
-    def run(self, all_series: Sequence[Series], crew: Crew, team: Team, status: Status) -> list[Finding]:
-        """Attacks this rank's photos, and gives the names of every rank's outcomes."""
-        ours = self.samples[team.rank :: team.size]
-        done: list[Sample] = []
+        if rows := [i for i, trial in enumerate(trials) if series.fewest and not self.folder.has_fewest(trial)]:
+            so_far = [latest[i] for i in rows], [held[i] for i in rows]
+            for i, outcome in zip(rows, self.fewest(engine, series, crops[rows], labels[rows], *so_far), strict=True):
+                self.folder.record_fewest(trials[i], outcome)
+        self.done += len(trials)
 
-        def job(series: Series, engine: Engine, samples: Sequence[Sample]) -> None:
-            self.run_batch(series, engine, samples)
-            done.extend(samples)
-            status.update(f"{self.victim.name}: {len(done)} of {len(ours) * len(all_series)} attacks")
+    def describe(self) -> str:
+        return f"{self.victim.name}: {self.done} of {self.due} attacks"
 
-        batches = [part for worker in range(crew.workers) for part in crew.pack(ours[worker :: crew.workers])]
+    def run(
+        self, all_series: Sequence[Series], samples: Sequence[Sample], crew: Crew, meanwhile: Callable[[], None]
+    ) -> None:
+        jobs = []
+        for series in all_series:
+            due = [sample for sample in samples if not self.folder.is_finished(Trial(self.victim, series, sample))]
+            jobs += [(partial(self.run_batch, series), batch) for batch in crew.pack(due)]
+            self.due += len(due)
         with convolutions_in("ieee"):
-            faults = crew.run([(partial(job, series), part) for series in all_series for part in batches])
+            faults = crew.run(jobs, meanwhile)
         for sample, reason in dict(faults).items():
             say(f"warning: skipping photo {sample.idx} on {self.victim.spec}: {reason}")
-        return [self.finding(series, sample) for series in all_series for sample in self.samples]

@@ -1,135 +1,117 @@
-"""The search on a user's photos, with each answer saved as it is found."""
+"""The search on a user's photos. Each success is saved as it is found, and read back for its next round.
+
+So memory does not grow with the album.
+"""
 
 import math
+import time
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import NamedTuple
+from itertools import islice
 
 import torch
 from PIL import Image
 
-from double_agent import decay, solution
-from double_agent.inputs import attention
-from double_agent.inputs.models import Network, Victim
-from double_agent.inputs.photos import Sample
-from double_agent.pair import levels, orbit, rounds
-from double_agent.pair.fool import canvas
-from double_agent.pair.fool.canvas import AsSaved, Canvas, Sheet, unpack
-from double_agent.solution import (
-    EFFORTS,
-    WAVE_BATCHES,
-    Agent,
-    Answer,
-    Crew,
-    Engine,
-    InputError,
-    Judge,
-    Model,
-    Plan,
-    Progress,
-    Status,
-    Work,
-    code_fingerprint,
-    fingerprint,
-    pose,
-    schedule,
-    sha256,
-)
-
-
-class Guess(NamedTuple):
-    label: int
-    confidence: float
-
-
-class Pair:
-    """The fooled model, and the kept one if there is one."""
-
-    def __init__(self, victims: Sequence[Victim]) -> None:
-        self.victims = victims
-        networks = [Network(victim) for victim in victims]
-        self.facts = [(network.digest, victim.config) for network, victim in zip(networks, victims, strict=True)]
-        self.on = cache(lambda engine: [network.on(engine) for network in networks])
-
-    @torch.no_grad()
-    def guesses(self, image: Image.Image, engine: Engine) -> list[Guess]:
-        """Each model's class for a photo, through timm's own transform."""
-        guesses = []
-        for victim, network in zip(self.victims, self.on(engine), strict=True):
-            confidence, label = network(victim.crop(image)[None].to(engine.device))[0].softmax(0).max(0)
-            if confidence.isnan():
-                raise InputError(f"{victim.spec} gives NaN")
-            guesses.append(Guess(int(label), float(confidence)))
-        return guesses
-
-    def agents(self, engine: Engine) -> tuple[Agent, Agent]:
-        def agent(number: int, network: Network) -> Agent:
-            def on_packed(model: Model) -> Model:
-                return lambda inputs: model(unpack(inputs, self.victims, number))
-
-            exact = partial(attention.with_attention, on_packed(network))
-            quick = partial(attention.with_attention, on_packed(network.quick))
-            spare = rounds.SPARE if engine.device.type == "cpu" else rounds.GPU_SPARE
-            judges = [Judge(on_packed(network), spare)]
-            return Agent(quick if engine.dtype == torch.bfloat16 else exact, exact, judges, network.head())
-
-        fool, *keep = (agent(number, network) for number, network in enumerate(self.on(engine)))
-        return fool, keep[0] if keep else fool._replace(judges=())  # with no judge to object, it is never guarded
+from double_agent.inputs.classifier import TRIAL_IMAGES
+from double_agent.inputs.photos import UNLABELLED, Sample
+from double_agent.pair import levels
+from double_agent.pair.fool.canvas import AsSaved, Canvas, Sheet
+from double_agent.pair.fool.figures import EXAMPLES, example
+from double_agent.pair.fool.models import Pair
+from double_agent.pair.fool.results import Folder, Result, distance
+from double_agent.pair.rounds import LEVEL_ROUNDS
+from double_agent.pictures import Example
+from double_agent.solution import EFFORTS, Answer, Clock, Engine, Plan, Task, pose, say
 
 
 class Attack:
-    """Labelled photos, and how far each has come."""
+    """The photos that have been looked at, and how far each has come."""
 
-    def __init__(self, pair: Pair, samples: Sequence[Sample], effort: str, work: Work) -> None:
+    def __init__(self, pair: Pair, folder: Folder, effort: str, clock: Clock) -> None:
         self.pair = pair
-        self.work = work
-        code = solution, rounds, orbit, levels, canvas, attention, decay
-        facts = pair.facts, [code_fingerprint(vars(module)) for module in code]
-        self.names = {s: fingerprint(facts, sha256(s.path), s.source, s.label, s.in_split) for s in samples}
-        fresh = Progress(rounds.LEVEL_ROUNDS[: EFFORTS[effort]])
-        self.progress = {s: fresh._replace(**work.load(name).get("progress", {})) for s, name in self.names.items()}
+        self.folder = folder
+        self.plans = LEVEL_ROUNDS[: EFFORTS[effort]]
+        self.clock = clock
+        self.tasks: dict[int, Task] = {}
+        self.results: dict[int, Result] = {}
+        self.examples: dict[int, Example] = {}
+        self.disputed: list[int] = []  # unlabelled photos on which the models differ
+        self.changed: list[int] = []  # since their pictures were made
+        self.slowest_look = 0.0  # in seconds
 
-    def answer(self, sample: Sample) -> Answer:
-        return Answer(**self.work.load(self.names[sample]).get("answer", {}))
+    def look(self, engine: Engine, batch: Sequence[Sample]) -> None:
+        """Label one photo, and take the picture that an earlier run left of it as the start."""
+        (sample,) = batch
+        self.pair.on(engine)
+        started = time.monotonic()
+        photo = sample.image()
+        guesses = self.pair.guesses(photo, engine)
+        self.slowest_look = max(self.slowest_look, time.monotonic() - started)
+        picture = self.folder.picture(sample)
+        if picture and self.folder.is_of_another_photo(sample, distance(picture, photo)):
+            return self.changed.append(sample.idx)
+        if sample.idx in islice(self.folder.paths, TRIAL_IMAGES):
+            self.pair.measure_slopes(photo, engine)
+        if sample.label == UNLABELLED and guesses[0].label != guesses[-1].label:
+            said = zip(self.pair.victims, (self.folder.class_names[guess.label] for guess in guesses), strict=True)
+            say(f"left out {sample.path}: {', '.join(f'{victim.spec} says {name}' for victim, name in said)}")
+            return self.disputed.append(sample.idx)
+        if sample.label == UNLABELLED:
+            sample = sample._replace(label=guesses[0].label)
 
-    def picture(self, sample: Sample, image: Image.Image) -> Image.Image | None:
-        grid = self.answer(sample).delta
-        return None if grid is None else Sheet(image, self.pair.victims[0]).picture(grid)
+        result = Result(sample, guesses, guesses)
+        answer = Answer()
+        if picture and (earlier := self.judged(result, photo, picture, engine)):
+            result = earlier
+            answer = Answer(None, earlier.norm or 0, done=tuple(self.folder.row(sample).get("rounds", "").split()))
+        self.tasks[sample.idx] = Task(sample, self.plans, (3, photo.height, photo.width), answer=answer)
+        self.results[sample.idx] = result
+        if result.fooled or self.folder.row(sample).get("success") != "0":  # an earlier failure stands, for now
+            self.folder.record(result, answer.done)
 
-    def gave_up(self, sample: Sample) -> bool:
-        """A failure counts only once the search has nothing left to try."""
-        state = self.progress.get(sample)
-        return state is not None and state.norm == math.inf and state.next_plan() is None
+    def judged(self, result: Result, photo: Image.Image, picture: Image.Image, engine: Engine) -> Result | None:
+        """The result with this picture, if it succeeds through timm's own transform."""
+        sample = result.sample
+        fooled, *kept = guesses = self.pair.guesses(picture, engine)
+        norm = distance(picture, photo)
+        if fooled.label == sample.label or any(guess.label != sample.label for guess in kept) or norm == math.inf:
+            return None
+        result = result._replace(after=guesses, norm=norm)
+        if norm and sum(idx < sample.idx for idx in list(self.examples)) < EXAMPLES:
+            self.examples[sample.idx] = example(result, photo, picture, self.folder.class_names)
+            for idx in sorted(self.examples)[EXAMPLES:]:
+                self.examples.pop(idx, None)
+        return result
 
-    def improve(self, plan: Plan, crew: Crew, status: Status, engine: Engine, samples: Sequence[Sample]) -> None:
-        view = Canvas([sample.image() for sample in samples], self.pair.victims, engine)
-        labels = torch.tensor([sample.label for sample in samples], device=engine.device)
-        problem = pose(*self.pair.agents(engine), view, labels, crew.clock)
-        answers = [self.answer(sample) for sample in samples]
-        answers = [a._replace(delta=None if a.delta is None else view.flatten(a.delta)) for a in answers]
-        found = levels.level_round(problem, plan, answers, 256, AsSaved(view))
-        for row, (sample, answer) in enumerate(zip(samples, found, strict=True)):
-            state = self.progress[sample]
-            cut_short = crew.clock.left() <= 0
-            state = state._replace(norm=answer.norm) if cut_short else state.after(plan, answer.norm)
-            grid = None if answer.delta is None else view.unflatten(answer.delta, row).clone()
-            self.work.save(self.names[sample], state.record(answer._replace(delta=grid)))
-            self.progress[sample] = state
-        fooled = sum(state.norm < math.inf for state in list(self.progress.values()))
-        status.update(f"{fooled} of {len(self.progress)} photos fooled, round: {plan.name}{crew.clock.note()}")
+    def sheet(self, sample: Sample) -> Sheet:
+        self.folder.ledger.check_unchanged(sample)
+        return Sheet(sample.image(), self.pair.victims)
 
-    def run(self, crew: Crew, status: Status) -> list[tuple[Sample, str]]:
-        """Until every round is done or the clock stops. Gives the photos that were given up, with the reason."""
-        faults = []
-        for wave in schedule(self.progress, WAVE_BATCHES * crew.room * crew.workers, crew.clock):
-            jobs = []
-            for plan, due in wave.items():
-                batches = [batch for worker in range(crew.workers) for batch in crew.pack(due[worker :: crew.workers])]
-                jobs += [(partial(self.improve, plan, crew, status), batch) for batch in batches]
-            for sample, reason in crew.run(jobs):
-                del self.progress[sample]
-                faults.append((sample, reason))
-        return faults
+    def answer_so_far(self, task: Task, sheet: Sheet) -> Answer:
+        picture = self.folder.picture(task.photo) if task.answer.norm < math.inf else None
+        return task.answer._replace(delta=sheet.grid_of(picture) if picture else None)
 
-    def ended(self) -> bool:
-        return not any(state.next_plan() for state in self.progress.values())
+    def play(self, plan: Plan, engine: Engine, tasks: Sequence[Task]) -> None:
+        sheets = [self.sheet(task.photo) for task in tasks]
+        canvas = Canvas(sheets, self.pair.victims, engine)
+        labels = torch.tensor([task.photo.label for task in tasks], device=engine.device)
+        problem = pose(*self.pair.agents(engine), canvas, labels, self.clock)
+        answers = list(map(self.answer_so_far, tasks, sheets, strict=True))
+        found = levels.level_round(problem, plan, answers, canvas.cell / 255, AsSaved(canvas))
+        for task, sheet, answer in zip(tasks, sheets, found, strict=True):
+            result = self.results[task.photo.idx]
+            if answer.delta is not None and answer.norm < task.answer.norm:
+                picture = sheet.picture(answer.delta)
+                if better := self.judged(result, sheet.image, picture, engine):
+                    self.folder.save_picture(task.photo, picture)
+                    result = better
+            norm = math.inf if result.norm is None else result.norm
+            task.record(plan, answer._replace(delta=None, norm=norm), self.clock)
+            if norm == math.inf and not task.next_plan():  # a failure counts once there is nothing left to try
+                result = result._replace(norm=math.inf)
+            self.results[task.photo.idx] = result
+            if result.norm is not None:
+                self.folder.record(result, task.answer.done)
+
+    def describe(self) -> str:
+        fooled = sum(result.fooled for result in list(self.results.values()))
+        return f"{fooled} of {len(self.results)} photos fooled{self.clock.note()}"

@@ -1,14 +1,14 @@
 """`fool`'s two figures: accuracy against norm, and a sheet of examples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from PIL import Image
 
 from double_agent.pair.fool.results import MARK, Result
-from double_agent.pictures import Example, example_sheet, save_figure
-from double_agent.solution import open_image
+from double_agent.pictures import Example, example_sheet, save_figure, shrunk
 
 EXAMPLES = 4
 
@@ -28,18 +28,13 @@ def accuracy(norms: Sequence[float], title: str) -> Figure:
     return figure
 
 
-def example(result: Result, names: Sequence[str], out: Path) -> Example:
-    with open_image(out / result.image) as saved:
-        picture = saved.convert("RGB")
+def example(result: Result, photo: Image.Image, picture: Image.Image, names: Sequence[str]) -> Example:
     before, after = (f"{names[g[0].label]}, {g[0].confidence:.0%}" for g in (result.before, result.after))
-    return Example(f"{result.sample.source}: norm {result.norm:.3g}", result.sample.image(), before, picture, after)
+    return Example(f"{result.sample.source}: norm {result.norm:.3g}", shrunk(photo), before, shrunk(picture), after)
 
 
-def draw(
-    results: Sequence[Result], norms: Sequence[float], specs: Sequence[str], names: Sequence[str], out: Path
-) -> None:
+def draw(examples: Mapping[int, Example], norms: Sequence[float], specs: Sequence[str], out: Path) -> None:
+    """The examples are by photo."""
     title = "\n".join(f"{verb} {spec}" for verb, spec in zip(("fooling", "and keeping"), specs, strict=False))
     save_figure(accuracy(norms, title), out / "accuracy.png", MARK)
-    changed = [result for result in results if result.image and result.norm]
-    sheet = example_sheet([example(result, names, out) for result in changed[:EXAMPLES]])
-    save_figure(sheet, out / "examples.png", MARK)
+    save_figure(example_sheet([examples[idx] for idx in sorted(examples)]), out / "examples.png", MARK)

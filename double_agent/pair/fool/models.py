@@ -1,0 +1,59 @@
+"""`fool`'s two models."""
+
+from collections.abc import Sequence
+from functools import cache
+from statistics import median
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+
+from double_agent.inputs.classifier import slopes_of
+from double_agent.inputs.models import Network, Victim
+from double_agent.pair.agents import as_agent, roles
+from double_agent.pair.fool.canvas import unpack
+from double_agent.solution import Agent, Engine, InputError, Model
+
+
+class Guess(NamedTuple):
+    label: int
+    confidence: float
+
+
+class Pair:
+    """The fooled model, and the kept one if there is one."""
+
+    def __init__(self, victims: Sequence[Victim]) -> None:
+        self.victims = victims
+        networks = [Network(victim) for victim in victims]
+        if len(victims) == 2 and networks[0].digest == networks[1].digest and victims[0].config == victims[1].config:
+            raise InputError(f"{victims[0].spec} cannot be both fooled and kept; name another --keep, or --keep none")
+        self.on = cache(lambda engine: [network.on(engine) for network in networks])
+        self.slopes: list[list[float]] = [[] for _ in victims]  # each model's, on the first few photos
+
+    @torch.no_grad()
+    def guesses(self, image: Image.Image, engine: Engine) -> list[Guess]:
+        """Each model's class for a photo, through timm's own transform."""
+        guesses = []
+        for victim, network in zip(self.victims, self.on(engine), strict=True):
+            confidence, label = network(victim.crop(image)[None].to(engine.device))[0].softmax(0).max(0)
+            if confidence.isnan():
+                raise InputError(f"{victim.spec} gives NaN")
+            guesses.append(Guess(int(label), float(confidence)))
+        return guesses
+
+    def measure_slopes(self, image: Image.Image, engine: Engine) -> None:
+        for victim, network, slopes in zip(self.victims, self.on(engine), self.slopes, strict=True):
+            if (slope := float(slopes_of(network, victim.crop(image)[None].to(engine.device)))) > 0:
+                slopes.append(slope)
+
+    def agents(self, engine: Engine) -> tuple[Agent, Agent]:
+        def on_packed(model: Model, number: int) -> Model:
+            return lambda inputs: model(unpack(inputs, self.victims, number))
+
+        agents = []
+        for number, network in enumerate(self.on(engine)):
+            quick = on_packed(network.quick, number) if engine.dtype == torch.bfloat16 else None
+            slope = median(self.slopes[number] or [network.slope])
+            agents.append(as_agent(on_packed(network, number), slope, engine.device, quick, network.head()))
+        return roles(agents)
