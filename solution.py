@@ -89,8 +89,8 @@ WIDENINGS = 3  # how many times `best` may go through its wide rounds, each time
 
 def vit_rounds() -> Iterator[Plan]:
     """The ViT is smooth, but has many basins: its time goes to starts."""
-    heats: tuple[Heat, ...] = (Heat(steps=1, shrink=0.5), Heat(steps=3, shrink=0.4))
-    yield Plan("fast", slack=0.2, rivals=4, racers=2, heats=heats)
+    heats: tuple[Heat, ...] = (Heat(steps=1, shrink=0.5), Heat(1, 0.4), Heat(1, 0.08))
+    yield Plan("fast", slack=0.32, rivals=4, racers=2, heats=heats)
     heats = (Heat(3, 0.4), Heat(12, 0.55))
     yield Plan("normal", slack=0.02, sinks=range(1), probe_steps=7, blocks=range(7, 12), heats=heats, worth=10)
     for width in range(1, WIDENINGS + 1):
@@ -103,8 +103,8 @@ def vit_rounds() -> Iterator[Plan]:
 
 def resnet_rounds() -> Iterator[Plan]:
     """ResNet-18 has one basin for each rival, and a rough floor: its time goes to rivals and long walks."""
-    heats: tuple[Heat, ...] = (Heat(steps=3, shrink=0.7),)
-    yield Plan("fast", slack=0.18, rivals=5, racers=1, heats=heats)
+    heats: tuple[Heat, ...] = (Heat(steps=3, shrink=0.6),)
+    yield Plan("fast", slack=0.45, rivals=5, racers=1, heats=heats)
     heats = (Heat(8, 0.9), Heat(3, 0.3, exact=True))
     yield Plan("normal", slack=0.04, heats=heats, worth=10)
     for width in range(1, WIDENINGS + 1):
@@ -457,8 +457,8 @@ def gradient(values: Tensor, leaf: Tensor, retain: bool = False) -> Tensor:
 QUICK_DOUBT = 0.6  # of bfloat16 and TF32 together
 GRADER_DOUBT = 0.001  # of the grader's own call, which confirms every answer on a GPU
 # (the first convolution's arithmetic, the other convolutions', the doubt that remains), in the order of asking
-RESNET_JUDGES = (("fp32", "fp32", 0.3), ("rounded", "truncated", 0.06), ("truncated", "truncated", 0.035))
-VIT_JUDGES = (("fp32", "fp32", 0.12), ("truncated", "fp32", 0.015), ("rounded", "fp32", 0.002))  # it has one only
+RESNET_JUDGES = (("fp32", "fp32", 0.2), ("rounded", "truncated", 0.06), ("truncated", "truncated", 0.035))
+VIT_JUDGES = (("fp32", "fp32", 0.1), ("truncated", "fp32", 0.015), ("rounded", "fp32", 0.002))  # it has one only
 TF32_LAST_BIT = 1 << 13  # of the 23 in an fp32 mantissa
 
 
@@ -481,7 +481,7 @@ def imitate_tf32(model: nn.Module, modes: Iterable[str]) -> nn.Module:
 
 
 def ask(judges: Sequence[Judge], sign: int, inputs: Tensor, labels: Tensor, clock: Clock) -> Tensor:
-    """Each row's worst margin, less the last judge's doubt. A row that is beyond doubt skips the later judges."""
+    """Each row's worst margin, less the last judge's doubt. A row that fails, or is beyond doubt, skips the rest."""
     worst = inputs.new_full(labels.shape, CLEAR)
     rows = torch.arange(len(labels), device=labels.device)
     for model, doubt in judges:
@@ -489,7 +489,7 @@ def ask(judges: Sequence[Judge], sign: int, inputs: Tensor, labels: Tensor, cloc
             clock.passes += FORWARD_PASS * len(rows)
             margins = sign * lead(model(inputs[rows]), labels[rows])
             worst[rows] = worst[rows].minimum(margins.nan_to_num(-CLEAR))
-            rows = rows[worst[rows].abs() < doubt]
+            rows = rows[(worst[rows] > 0) & (worst[rows] < doubt)]
     return worst - judges[-1].doubt if judges else worst
 
 
@@ -631,6 +631,11 @@ def linearise(problem: Problem, delta: Tensor, rivals: Tensor) -> tuple[Planes, 
     return Planes(delta, torch.stack(margins, 1).detach(), torch.stack(normals, 1)), rivals
 
 
+def along(normals: Tensor, delta: Tensor) -> Tensor:
+    """Rows x planes: how far delta goes along each normal."""
+    return (normals @ delta[:, None].mT).squeeze(2)
+
+
 def least_weights(slopes: Tensor, needed: Tensor) -> Tensor:
     """The least weights >= 0 with slopes @ weights >= needed, for one plane or two."""
     own = slopes.diagonal(dim1=1, dim2=2) + TINY
@@ -649,20 +654,21 @@ def project(problem: Problem, target: Tensor, planes: Planes, aim: float) -> Ten
 
     It is the target plus some weight of each normal, clamped to the box. Newton's method finds the weights.
     """
-    weights = torch.zeros_like(planes.margins)
-    free = target
-    for _ in range(NEWTON_STEPS):
-        point = free.clamp(problem.low, problem.high)
-        change = planes.normals @ (point - planes.origin)[:, None].mT
-        shortfall = aim - planes.margins - change.squeeze(2)
-        movable = torch.eq(point, free, out=torch.empty_like(point))  # a clamped value does not follow the weights
-        slopes = (planes.normals * movable[:, None]) @ planes.normals.mT
-        gained = (slopes * weights[:, None]).sum(2)
-        weights = least_weights(slopes, shortfall.nan_to_num(0, 0, 0) + gained)
+    needed = aim - planes.margins + along(planes.normals, planes.origin)
+    weights = torch.zeros_like(needed)
+    point = free = target
+    for step in range(NEWTON_STEPS):
+        movable = planes.normals
+        if step > 0:  # a clamped value does not follow the weights
+            movable = torch.eq(point, free, out=free)[:, None] * planes.normals
+        slopes = movable @ planes.normals.mT
+        shortfall = (needed - along(planes.normals, point)).nan_to_num(0, 0, 0)
+        weights = least_weights(slopes, shortfall + (slopes * weights[:, None]).sum(2))
         free = target
         for normal, weight in zip(planes.normals.unbind(1), weights.unbind(1), strict=True):
             free = free.addcmul(normal, weight[:, None])
-    return free.clamp(problem.low, problem.high)
+        point = free.clamp(problem.low, problem.high)
+    return point
 
 
 def rank(problem: Problem, plan: Plan, raced: Sequence[Sequence[int]]) -> list[Start]:
@@ -1607,8 +1613,8 @@ def worth_keeping(tasks: Sequence[Task]) -> tuple[set[Task], float]:
 # %% A run
 #     photos + the zips to start from -> answers in memory -> rounds -> the zip, now and then and at the end
 
-FIRST_ROUND_PASSES = 10  # for one answer, with its judging
-RUSH_SPEED = 2.2  # over the first round's
+FIRST_ROUND_PASSES = 8  # for one answer, with its judging
+RUSH_SPEED = 1.8  # over the first round's
 PACE_LEARNING = 0.4  # the latest batch's weight in the measured pace
 CAUTION = 1.2  # the pace may worsen by this much
 DDN_OVERHEAD = 2  # steps' worth of time that a photo takes besides its steps
