@@ -193,11 +193,6 @@ def cell_side(shape: Sequence[int]) -> int:
     return max(1, min(shape[1:]) // CELL_SIDE)
 
 
-def by_cells(matrix: Tensor, cell: int) -> Tensor:
-    """From a column for each pixel to a column for each cell."""
-    return matrix.unflatten(1, (-1, cell)).sum(2) / math.sqrt(cell)
-
-
 class Lens(NamedTuple):
     """What a resize and a crop make of a photo with a grid added: clean + rows @ grid @ cols.T."""
 
@@ -243,7 +238,7 @@ class Window(NamedTuple):
 def visible_axis(size: int, short: int, cell: int) -> tuple[Tensor, slice]:
     matrix, seen = axis_matrix(size, short)
     span = slice(seen.start, seen.start + cell * math.ceil((seen.stop - seen.start) / cell))
-    return by_cells(matrix[:, span], cell), span
+    return matrix[:, span].unflatten(1, (-1, cell)).sum(2) / math.sqrt(cell), span
 
 
 def graders_window(pixels: Tensor) -> Window:
@@ -912,7 +907,7 @@ def rescue(problem: Problem, steps: int) -> Tensor:
 STATUS_WIDTH = 79
 STATUS_SECONDS = 20  # between two lines of progress in a log or a notebook
 TERMINAL_SECONDS = 0.2  # and on a terminal
-SAVING_SHARE = 0.02  # of a run's time
+SAVING_SHARE = 0.015  # of a run's time
 
 
 class InputError(Exception):
@@ -1860,7 +1855,6 @@ class Settings:
 
 def find_starts(out: Path, settings: Settings) -> list[Path]:
     """The zips to start from. A baseline must be itself, so DDN goes on only from a zip of its own recipe."""
-    check_output(out, "a submission zip", is_submission)
     others = [settings.start_from] if isinstance(settings.start_from, str | Path) else settings.start_from or []
     paths = [out] * has_content(out) + [Path(path).resolve() for path in others]
     for path in paths:
@@ -1947,7 +1941,7 @@ def solve(
     if not photos:
         raise InputError(f"{split} has no usable photo")
     out = Path(out).resolve()
-    starts = find_starts(out, settings)
+    check_output(out, "a submission zip", is_submission)
     device = pick_device(settings.device)
     models = load_models(settings.models, CPU)  # there, a broken device cannot spoil them
 
@@ -1959,6 +1953,7 @@ def solve(
     reserve = EXIT_SECONDS + team.size * zip_seconds + TORCHRUN_SECONDS * ("WORLD_SIZE" in os.environ)
     clock.deadline = started + (1 - LIMIT_SHARE) * limit - reserve
     with stop_on_signals(clock), team, Crew(device, clock) as crew:
+        starts = find_starts(out, settings)
         if not settings.quiet:
             say(f"solving on {crew.engines[0]}")
         run = Run(photos[team.rank :: team.size], settings.effort or "best", models, crew)

@@ -75,7 +75,7 @@ def test_saving_takes_its_share_of_the_time_and_outlasts_a_full_disk(monkeypatch
     while now[0] < 1000:
         now[0] += 1
         saver.now_and_then()
-    assert 0.015 < 2 * len(saves) / now[0] < 0.03 and "no space left" in capsys.readouterr().err
+    assert 0.01 < 2 * len(saves) / now[0] < 0.03 and "no space left" in capsys.readouterr().err
 
 
 def test_a_folder_with_no_locks_will_do(out, solved, monkeypatch):
