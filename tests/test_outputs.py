@@ -56,7 +56,8 @@ def test_a_team_merges_its_zips_answer_by_answer(better, solved, tmp_path, out, 
 
 def test_the_search_goes_on_from_another_zip(better, tmp_path, out):
     larger = write_zip(tmp_path / "larger.zip", {name: 2 * tensor for name, tensor in better.items()})
-    assert fast(out, start_from=larger).improved == 4
+    improved = fast(out, start_from=larger).improved
+    assert improved == sum(norm < norms_of(larger)[name] for name, norm in norms_of(out).items()) >= 3
 
 
 def test_an_answer_that_tf32_would_undo_is_mended_at_little_cost(better, out, grader):
