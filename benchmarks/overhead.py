@@ -29,14 +29,13 @@ def timed(owner: object, name: str, clock: Callable[[], float]) -> list[float]:
 
 def main() -> int:
     plays = timed(solution.Run, "play", time.thread_time)
-    searches = timed(solution, "search_round", time.thread_time)
-    setting_up = [timed(solution.Run, name, time.thread_time) for name in ("agents", "first_pace")]
-    moves = [timed(solution, name, time.thread_time) for name in ("stack_deltas", "as_answers")]  # inside the search
+    parts = (solution.Batch, "__init__"), (solution, "pose"), (solution, "stack_deltas"), (solution, "as_answers")
+    moves = [timed(owner, name, time.thread_time) for owner, name in parts]  # to the search's tensors, and back
     rounds = timed(solution.Task, "record", time.thread_time)
     saves = timed(solution.Run, "save", time.monotonic)
     code = solution.main()
 
-    host = sum(plays) - sum(searches) - sum(map(sum, setting_up)) + sum(map(sum, moves))
+    host = sum(map(sum, moves)) + sum(rounds)
     print(
         f"host: {1000 * host / len(rounds):.1f} ms for one answer's round, {host / sum(plays):.1%} of the rounds' time"
     )
