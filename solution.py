@@ -1304,14 +1304,15 @@ class Crew:
         torch.set_num_threads(self.threads)
 
     def pack(self, items: Sequence[Any], among: int = 0) -> list[list[Any]]:
-        """Batches that fit, and that leave a share for each worker of these items, or of the `among` in all."""
-        share = math.ceil((among or len(items)) / self.workers)
+        """Batches that fit. None takes more than a worker's share of what is left, of these or the `among` in all."""
         batches: list[list[Any]] = []
-        for item in items:
+        share = 0
+        for number, item in enumerate(items):
             if batches and len(batches[-1]) < share and self.fits([*batches[-1], item]):
                 batches[-1].append(item)
             else:
                 batches.append([item])
+                share = math.ceil(((among or len(items)) - number) / self.workers)
         return batches
 
     def fits(self, batch: Sequence[Any]) -> bool:

@@ -35,6 +35,11 @@ def test_a_batch_is_as_large_as_its_padding():
     assert [len(batch) for _, batch in done] == [60, 1, 1]
 
 
+def test_the_last_batches_shrink_so_that_the_workers_end_together(two_threads):
+    with Crew(CPU, Clock()) as crew:
+        assert [len(batch) for batch in crew.pack([Item(number) for number in range(20)])] == [4, 4, 4, 4, 2, 1, 1]
+
+
 def test_a_lack_of_memory_is_met_once_for_each_size():
     tried = []
 
