@@ -3,7 +3,7 @@
     python solution.py data/lbB out.zip
 
 For each photo, type A fools ViT-Tiny and leaves ResNet-18 right; type B does the opposite.
-On two CPU cores and 100 photos, `--effort fast` beats the published DDN recipe's norm in a sixtieth of
+On two CPU cores and 100 photos, `--effort fast` matches the published DDN recipe's norm in a seventieth of
 its time, and the default is 16% smaller in 600 s (docs/benchmarks.md). It has not yet run on a GPU.
 
 The first half of this file is the method, and reads without the second: the settings, the grader's
