@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy
 import torch
 import torchvision.transforms.functional as TF
 from PIL import Image
@@ -14,14 +15,26 @@ FLOATS = (torch.float32, torch.float64)
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
-    if isinstance(values, Image.Image):
-        return TF.to_tensor(values)
     try:
+        if isinstance(values, Image.Image):
+            return from_picture(values)
         if isinstance(values, list | tuple) and values and not isinstance(values[0], int | float):
-            return torch.stack([as_tensor(value, name) for value in values])
-        return values if isinstance(values, Tensor) else torch.tensor(values)
+            tensors = [as_tensor(value, name) for value in values]
+            if isinstance(values[0], Image.Image):  # a grey picture among coloured ones gets their three channels
+                tensors = [tensor.expand(max(map(len, tensors)), -1, -1) for tensor in tensors]
+            return torch.stack(tensors)
+        if hasattr(values, "__array__") and not isinstance(values, Tensor):
+            values = numpy.array(values, order="C")  # torch refuses a flipped array
+        return torch.as_tensor(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must be a tensor, an array, or a list of those with one shape: {error}") from error
+
+
+def from_picture(picture: Image.Image) -> Tensor:
+    """Its colours, whatever its mode: a palette's numbers or CMYK's inks are none. Grey stays one channel."""
+    if not picture.mode.startswith(("I", "F")):  # converting more than 8 bits would clip them
+        picture = picture.convert("L" if Image.getmodebase(picture.mode) == "L" else "RGB")
+    return TF.to_tensor(picture)
 
 
 def checked_images(images: Any, model: object) -> Tensor:
@@ -41,10 +54,10 @@ def checked_images(images: Any, model: object) -> Tensor:
 def checked_labels(labels: Any, images: Tensor) -> Tensor:
     """A copy, on the images' device."""
     labels = as_tensor(labels, "labels")
-    if labels.shape != images.shape[:1] or labels.is_floating_point():
+    if labels.numel() != len(images) or (labels.is_floating_point() and labels.frac().any()):
         raise ValueError(f"labels must be {len(images)} integers, not {labels.dtype} {tuple(labels.shape)}")
     with torch.inference_mode(False):
-        return labels.to(images.device, torch.long, copy=True)
+        return labels.flatten().to(images.device, torch.long, copy=True)
 
 
 def to_levels(images: Tensor, levels: int = 256) -> Tensor:
