@@ -100,14 +100,18 @@ def test_progress_is_shown_on_request(capsys, monkeypatch):
         assert capsys.readouterr().err == "1 of 1 answers\n" * progress
 
 
-def test_ddn_takes_over_where_the_search_does_not_land(monkeypatch):
-    monkeypatch.setattr(solution, "walk", lambda problem, start, *_: start._replace(delta=start.delta * math.nan))
+@pytest.fixture
+def first_landing_fails(monkeypatch):
+    landings = iter([lambda *_: [solution.Answer()]])
+    monkeypatch.setattr(solution, "land", lambda *given, land=solution.land: next(landings, land)(*given))
+
+
+def test_ddn_takes_over_where_the_search_does_not_land(first_landing_fails):
     result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast")
     assert result.success.all() and result.norms.item() == pytest.approx(0.1 + solution.DDN_MARGIN / 10, rel=0.05)
 
 
-def test_ddns_successes_are_kept_when_the_time_runs_out(monkeypatch):
-    monkeypatch.setattr(solution, "walk", lambda problem, start, *_: start._replace(delta=start.delta * math.nan))
+def test_ddns_successes_are_kept_when_the_time_runs_out(first_landing_fails, monkeypatch):
     monkeypatch.setattr(solution.Clock, "left", lambda clock: 50 - clock.passes)
     result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast")
     assert result.success.all() and result.norms.item() < 0.53

@@ -15,7 +15,7 @@ from timm.layers import Attention
 from torch import Tensor, nn
 
 from double_agent.inputs.classes import IMAGENET_CLASSES
-from double_agent.inputs.classifier import Classifier
+from double_agent.inputs.classifier import Classifier, finite_logits, watched
 from double_agent.solution import Engine, InputError, Pointwise, first_line, use_pointwise
 
 RESNET_18 = "resnet18.tv_in1k"
@@ -116,7 +116,7 @@ class Network:
         self.mean, self.std = (torch.tensor(victim.config[key]).view(3, 1, 1) for key in ("mean", "std"))
         try:
             with torch.inference_mode(False), torch.enable_grad():
-                self.slope = Classifier(self, torch.full((1, 3, *victim.size), 0.5)).slope
+                self.slope = Classifier(self, torch.full((1, 3, *victim.size), 0.5), torch.tensor([0])).slope
         except ValueError as error:
             raise InputError(f"cannot attack {victim.spec}: {error}") from error
 
@@ -130,7 +130,7 @@ class Network:
         return placed
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self.model((images - self.mean) / self.std)
+        return finite_logits(self.model((watched(images) - self.mean) / self.std))
 
     def head(self) -> Tensor | None:
         """The last layer's weights, a row for each class, if it is one linear layer."""
@@ -151,4 +151,4 @@ class Network:
 
     def quick(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16):
-            return self.in_bfloat16((images - self.mean) / self.std).float()
+            return finite_logits(self.in_bfloat16((watched(images) - self.mean) / self.std).float())

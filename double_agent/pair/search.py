@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from double_agent.inputs.borrow import borrowed
-from double_agent.inputs.classifier import Classifier
+from double_agent.inputs.classifier import Classifier, check_failures
 from double_agent.inputs.tensors import checked_images, checked_labels, to_levels
 from double_agent.pair.agents import as_agent, roles
 from double_agent.pair.levels import level_round
@@ -112,9 +112,7 @@ def disagree(
     images = checked_images(images, fool)
     labels = checked_labels(labels, images)
     with borrowed(images.device, *([fool] if keep is None else [fool, keep])) as borrowed_models:
-        models = [Classifier(model, images) for model in borrowed_models]
-        for model in models:
-            model.check_labels(labels)
+        models = [Classifier(model, images, labels) for model in borrowed_models]
         agents = roles([as_agent(model, model.slope, images.device) for model in models])
         origins = to_levels(images, levels) if levels else images
         problem = pose(*agents, Pixels(origins), labels, clock)
@@ -128,12 +126,14 @@ def disagree(
         best *= success[:, None]
         result = Disagreement(best.view_as(images), best.norm(dim=1).masked_fill(~success, math.inf), success)
         result.timed_out = ~success & success.new_tensor([task.next_plan() is not None for task in tasks])
+        for failures in images[~success & ~result.timed_out].split(batch_size):
+            check_failures(models[0], failures)
         return result
 
 
 def holds(models: Sequence[Model], images: Tensor, labels: Tensor) -> Tensor:
     fooled, *kept = (model(images) for model in models)
-    success = (fooled.argmax(1) != labels) & ~fooled.isnan().any(1)
+    success = fooled.argmax(1) != labels
     return success & (kept[0].argmax(1) == labels) if kept else success
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from double_agent.inputs.borrow import borrowed
-from double_agent.inputs.classifier import Classifier
+from double_agent.inputs.classifier import Classifier, check_failures
 from double_agent.inputs.tensors import checked_images, checked_labels, to_levels
 from double_agent.solution import Clock, Model
 from double_agent.tokens.batch import PASSES, SAME_LEVEL, Attack, Threat, ranks
@@ -65,7 +65,7 @@ def verify(model: Model, originals: Tensor, images: Tensor, labels: Tensor, budg
         near = (levels - (255 * originals).round()).abs() <= (threat.linf or 255)
         allowed &= (whole & near).flatten(1).all(1)
     logits = torch.cat([model(image[None].clone()) for image in images])
-    return allowed & (logits.argmax(1) != labels) & ~logits.isnan().any(1)
+    return allowed & (logits.argmax(1) != labels)
 
 
 def attack_batch(
@@ -89,6 +89,7 @@ def attack_batch(
     if len(rows := broken.nonzero()[:, 0]):
         broken[rows] = verify(model, images[rows], found[rows], labels[rows], budgets[rows], threat)
     found[~broken] = images[~broken]
+    check_failures(model, images[~broken])
     return TokenResult(found, ~(broken & (attack.passes == 1)), broken, attack.passes)
 
 
@@ -123,8 +124,7 @@ def token_attack(
     if method not in METHODS or batch_size < 1 or (linf is not None and (linf < 1 or linf % 1)):
         raise ValueError("method must be race or paper, and linf and batch_size must be whole numbers from 1")
     with borrowed(images.device, model) as (model,):
-        model = Classifier(model, to_levels(images))
-        model.check_labels(labels)
+        model = Classifier(model, to_levels(images), labels)
         parts = [
             attack_batch(model, x, y, torch.full_like(y, budget), threat, method, torch.tensor(step), Clock())
             for x, y in zip(to_levels(images).split(batch_size), labels.split(batch_size), strict=True)

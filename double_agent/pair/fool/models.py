@@ -37,8 +37,6 @@ class Pair:
         guesses = []
         for victim, network in zip(self.victims, self.on(engine), strict=True):
             confidence, label = network(victim.crop(image)[None].to(engine.device))[0].softmax(0).max(0)
-            if confidence.isnan():
-                raise InputError(f"{victim.spec} gives NaN")
             guesses.append(Guess(int(label), float(confidence)))
         return guesses
 
