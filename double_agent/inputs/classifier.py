@@ -44,7 +44,7 @@ def scores_of(output: Any, rows: int) -> Tensor:
     scores = as_scores(items_of(output)[0], rows)
     if scores is None:
         raise ModelError(
-            "a model must return a row of logits for each image in the batch: alone, first in a tuple, or named `logits`"
+            "a model must return logits for each image in the batch: alone, first in a tuple, or named `logits`"
         )
     return scores
 

@@ -14,6 +14,7 @@ from PIL import Image
 from timm.layers import Attention
 from torch import Tensor, nn
 
+from double_agent.inputs.checkpoint import Checkpoint
 from double_agent.inputs.classes import IMAGENET_CLASSES
 from double_agent.inputs.classifier import Classifier, finite_logits, watched
 from double_agent.solution import Engine, InputError, Pointwise, first_line, use_pointwise
@@ -21,6 +22,7 @@ from double_agent.solution import Engine, InputError, Pointwise, first_line, use
 RESNET_18 = "resnet18.tv_in1k"
 VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 FEWEST_WIDE_CLASSES = 10_000
+FOREIGN = ".npz"  # a checkpoint in another library's layout, which timm converts
 
 
 @contextmanager
@@ -28,12 +30,7 @@ def loading(spec: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub and damaged files raise all sorts
-        if "not in the zipfile format" in str(
-            error.__cause__
-        ):  # torch names its old format, but timm blames the pickle
-            raise InputError(f"cannot load {spec}: {error.__cause__}") from error
-        cause = "no such file" if isinstance(error, FileNotFoundError) and not str(error) else first_line(error)
-        raise InputError(f"cannot load {spec}: {cause}") from error
+        raise InputError(f"cannot load {spec}: {first_line(error)}") from error
 
 
 def is_image_tower(config: dict[str, Any], classes: int) -> bool:
@@ -42,6 +39,21 @@ def is_image_tower(config: dict[str, Any], classes: int) -> bool:
         own = timm.models.get_pretrained_cfg(f"{config['architecture']}.{config.get('tag')}")
         return own is not None and own.num_classes == classes != IMAGENET_CLASSES and classes < FEWEST_WIDE_CLASSES
     return False
+
+
+def read_settings(name: str, path: str, config: dict[str, Any]) -> tuple[int, dict[str, Any], dict[str, Any]]:
+    """A checkpoint's number of classes, its preprocessing, and the options with which timm builds its model."""
+    with torch.device("meta"):
+        model = timm.create_model(name)
+    checkpoint = Checkpoint(path, model)
+    head = config.get("classifier")
+    head = head[0] if isinstance(head, tuple | list) else head
+    classes = len(checkpoint.weights.get(f"{head}.weight", range(config["num_classes"])))
+    recorded = checkpoint.preprocessing()
+    options = checkpoint.model_options() | {"num_classes": classes}
+    if config.get("fixed_input_size") and "input_size" in recorded:
+        options["img_size"] = recorded["input_size"][1:]
+    return classes, recorded, options
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,7 @@ class Victim:
     checkpoint: str
     config: dict[str, Any]
     classes: int
+    options: dict[str, Any]  # for timm's create_model, from a checkpoint
 
     @classmethod
     def parse(cls, spec: str) -> Victim:
@@ -64,17 +77,28 @@ class Victim:
         except Exception as error:  # as in loading
             raise InputError(f"unknown model {name}: {first_line(error)}; timm.list_pretrained() has names") from error
         classes = config["num_classes"]
-        if checkpoint and not checkpoint.endswith(".npz"):  # that is another library's layout, which timm converts
-            head = config.get("classifier")
-            head = head[0] if isinstance(head, tuple | list) else head
+        recorded: dict[str, Any] = {}
+        options: dict[str, Any] = {}
+        if checkpoint and not checkpoint.endswith(FOREIGN):
             with loading(spec):
-                classes = len(timm.models.load_state_dict(checkpoint).get(f"{head}.weight", range(classes)))
+                classes, recorded, options = read_settings(name, checkpoint, config)
         if classes < 2:
             raise InputError(f"{spec} is no classifier: it has {classes} classes")
         if is_image_tower(config, classes):
             raise InputError(f"{spec} is no classifier: its {classes} outputs are an embedding, and no classes")
-        preprocessing = timm.data.resolve_data_config(pretrained_cfg=config)
-        return cls(spec, name, config["architecture"], checkpoint, preprocessing, classes)
+        with loading(spec):
+            preprocessing = timm.data.resolve_data_config(recorded, pretrained_cfg=config)
+        return cls(spec, name, config["architecture"], checkpoint, preprocessing, classes, options)
+
+    def build(self) -> nn.Module:
+        with loading(self.spec):
+            if not self.checkpoint:
+                return timm.create_model(self.name, pretrained=True)
+            if self.checkpoint.endswith(FOREIGN):
+                return timm.create_model(self.name, checkpoint_path=self.checkpoint)
+            model = timm.create_model(self.name, **self.options)
+            Checkpoint(self.checkpoint, model).load_into(model)
+            return model
 
     @property
     def size(self) -> tuple[int, int]:
@@ -105,9 +129,7 @@ class Network:
     """The loaded model, on images in [0, 1]."""
 
     def __init__(self, victim: Victim) -> None:
-        own = {"checkpoint_path": victim.checkpoint, "num_classes": victim.classes}
-        with loading(victim.spec):
-            model = timm.create_model(victim.name, **(own if victim.checkpoint else {"pretrained": True}))
+        model = victim.build()
         digest = hashlib.sha256()
         for tensor in model.state_dict().values():
             digest.update(tensor.contiguous().numpy().tobytes())
