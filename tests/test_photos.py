@@ -68,6 +68,28 @@ def test_a_photo_is_upright_except_in_a_split(tmp_path, split):
     assert read_photos(split).samples[0].image().size == (300, 451)
 
 
+def exif_of(*entries):
+    return b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(entries)) + b"".join(entries) + bytes(4)
+
+
+SIDEWAYS = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize(
+    ("exif", "size"),
+    [
+        (exif_of(SIDEWAYS, struct.pack("<HHI4s", 0x011A, 2, 3, b"72")), (20, 30)),
+        (exif_of(SIDEWAYS, struct.pack("<HHIi", 0x0128, 9, 1, -2)), (20, 30)),
+        (b"Exif\0\0damaged tags", (30, 20)),
+    ],
+    ids=["a number as text", "a negative unit", "damaged"],
+)
+def test_a_faulty_tag_does_not_cost_the_photo(tmp_path, suffix, exif, size):
+    cat().resize((30, 20)).save(tmp_path / f"phone.{suffix}", exif=exif)
+    assert read_photos(tmp_path).samples[0].image().size == size
+
+
 @given(st.integers(0, 65535))
 def test_16_bit_grey_is_scaled_to_the_nearest_level(value):
     assert as_people_see_it(Image.new("I;16", (2, 2), value)).getpixel((0, 0)) == (round(value / 257),) * 3

@@ -1,12 +1,13 @@
 """A user's photos: one file, a plain folder, class folders or a contest split."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from double_agent.inputs.classes import IMAGENET_CLASSES, class_names, imagenet_labels, own_labels
 from double_agent.solution import InputError, open_image, read_split
@@ -37,9 +38,18 @@ class Photos(NamedTuple):
     names: list[str]  # of the classes
 
 
+def upright(opened: Image.Image) -> Image.Image:
+    """Pillow writes the other tags again as it turns a photo, and fails on a mistyped one. So it gets only this tag."""
+    image = opened.copy()
+    image.info = {key: value for key, value in opened.info.items() if key == "transparency"}
+    with suppress(SyntaxError, struct.error):  # viewers also show a photo whose tags are damaged
+        image.getexif()[ExifTags.Base.Orientation] = opened.getexif().get(ExifTags.Base.Orientation)
+    return ImageOps.exif_transpose(image)
+
+
 def as_people_see_it(opened: Image.Image) -> Image.Image:
     """Upright, 8-bit and sRGB, with transparent parts on white."""
-    image = ImageOps.exif_transpose(opened)
+    image = upright(opened)
     if image.mode == "F":
         raise ValueError("its values are floats, whose range could be any; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip
