@@ -1,8 +1,10 @@
 """Pictures that several commands draw."""
 
+import io
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -68,7 +70,15 @@ def example_sheet(examples: Sequence[Example]) -> Figure:
     return figure
 
 
+def as_png(figure: Figure, **options: Any) -> bytes:
+    """A letter that the font lacks, as in a Chinese name, is drawn as a box. The table has the name itself."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
+        figure.savefig(data := io.BytesIO(), format="png", **options)
+    return data.getvalue()
+
+
 def save_figure(figure: Figure, path: Path, mark: str) -> None:
     """`mark` goes into the file, so that a later run knows it for ours."""
     with whole_file(path) as draft:
-        figure.savefig(draft, format="png", dpi=120, metadata={"Software": mark})
+        draft.write_bytes(as_png(figure, dpi=120, metadata={"Software": mark}))

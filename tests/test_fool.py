@@ -160,6 +160,27 @@ def test_a_result_follows_its_photo_and_keeps_the_users_column(photos, tmp_path,
     assert sorted(os.listdir(out / "images")) == ["a.2.png", "a.png", "b.png"]
 
 
+def test_an_earlier_runs_pictures_are_no_photos(photos, tmp_path, small):
+    assert fool(photos, photos / "first", *small) == fool(photos, tmp_path / "second", *small) == 0
+    assert [row["source"] for row in rows_of(tmp_path / "second")] == ["a.png", "b.jpg"]
+
+
+def test_photos_that_were_wrong_before_count_apart_and_their_labels_are_doubted(tmp_path, weights, capsys):
+    for album in ("01", "02", "285"):
+        (tmp_path / "photos" / album).mkdir(parents=True)
+        shutil.copy(CAT, tmp_path / "photos" / album)
+    assert fool(tmp_path / "photos", tmp_path / "out", "--keep", "none") == 0
+    printed = capsys.readouterr()
+    assert "2 of 3 photos, so the labels are likely wrong" in printed.err
+    assert "fooled: 1 of 1\nwrong before any attack: 2\nmedian norm: 0." in printed.out
+    assert [row["clean_correct"] for row in rows_of(tmp_path / "out")] == ["0", "0", "1"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_in_chinese_gives_no_warning(photos, tmp_path, small):
+    assert fool((photos / "a.png").rename(photos / "\u732b.png"), tmp_path / "out", *small) == 0
+
+
 def test_names_that_are_not_utf8_have_a_row_each(photos, tmp_path, small):
     for name, byte in (("a.png", b"\xe9"), ("b.jpg", b"\xe8")):
         (photos / name).rename(photos / os.fsdecode(b"caf" + byte + b".png"))
@@ -187,6 +208,8 @@ def test_refusals(photos, tmp_path, small, capsys):
         ((photos, photos, *small), "would mix"),
         ((photos, tmp_path / "out", "--fool", "resnet17"), "unknown model"),
         ((photos, tmp_path / "out", *small, "--keep", small[1]), "both fooled and kept"),
+        ((photos, tmp_path / "out", *small, "--fool", "resnet18"), "--fool takes one model"),
+        ((photos, tmp_path / "out", "--keep", "resnet18", "--keep", "resnet34"), "--keep takes one model"),
         ((photos, tmp_path / "out", *small, "--time-limit", 0), "--time-limit"),
     ):
         assert fool(*arguments) == 2 and message in capsys.readouterr().err

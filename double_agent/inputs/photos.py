@@ -10,11 +10,13 @@ from typing import NamedTuple
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from double_agent.inputs.classes import IMAGENET_CLASSES, class_names, imagenet_labels, own_labels
-from double_agent.solution import InputError, open_image, read_split
+from double_agent.solution import InputError, open_image, read_split, say
 
 UNLABELLED = -1
 PHONE_SUFFIXES = {".heic", ".heif"}  # Pillow does not read them, and the user should hear of it
 CLUTTER = {"Thumbs.db", "__MACOSX"}
+OUR_TABLES = {"results.csv": "fool_model", "attacks.csv": "clean_correct", "norms.csv": "clean_correct"}  # and a column
+OUR_PICTURES = {"images", "accuracy.png", "examples.png", "budget.png", "patch_size.png"}
 LEVELS_OF_16_BITS = 257  # in one level of 8
 
 
@@ -66,9 +68,19 @@ def as_people_see_it(opened: Image.Image) -> Image.Image:
     return flat
 
 
+def holds_results(folder: Path) -> bool:
+    """Whether one of our commands has written its table there."""
+    for table, column in OUR_TABLES.items():
+        with suppress(OSError), (folder / table).open("rb") as file:
+            if column.encode() in file.readline():
+                return True
+    return False
+
+
 def visible(folder: Path) -> list[Path]:
-    """Without the hidden entries that file managers leave."""
-    return [path for path in sorted(folder.iterdir()) if path.name[0] != "." and path.name not in CLUTTER]
+    """Without the hidden entries that file managers leave, and the pictures of an earlier run."""
+    hidden = CLUTTER | OUR_PICTURES if holds_results(folder) else CLUTTER
+    return [path for path in sorted(folder.iterdir()) if path.name[0] != "." and path.name not in hidden]
 
 
 def files_below(folder: Path, avoid: frozenset[Path]) -> Iterator[Path]:
@@ -111,7 +123,8 @@ def folder_photos(folder: Path, classes: int, out: Path | None) -> Photos:
         labels = {} if albums else imagenet_labels(folder, names)
     elif names and "" not in homes:
         folders = [path for path in visible(folder) if path.is_dir() and not (out and path.resolve() == out.resolve())]
-        labels = own_labels(folder, [path.name for path in folders], classes)  # an empty folder is a class too
+        names = [path.name for path in folders if not holds_results(path)]  # an empty folder is a class too
+        labels = own_labels(folder, names, classes)
     samples = [sample._replace(label=labels.get(home, UNLABELLED)) for sample, home in zip(samples, homes, strict=True)]
     return Photos(samples, [], class_names(classes, labels))
 
@@ -122,3 +135,12 @@ def read_photos(path: Path, classes: int = IMAGENET_CLASSES, out: Path | None = 
     if not photos.samples:
         raise InputError("; ".join([f"{path} has no usable photo", *photos.faults[:3]]))
     return photos
+
+
+def doubt_labels(right: int, labelled: int) -> None:
+    """Call it with the number of labelled photos that some model gets right."""
+    if right < labelled / 2:
+        say(
+            f"warning: no model gets the label right on {labelled - right} of {labelled} photos, so the labels are "
+            "likely wrong. Folders with numbers for names, such as 01, count as classes; if they are albums, rename them"
+        )

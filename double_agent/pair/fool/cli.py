@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from double_agent.inputs.models import RESNET_18, VIT_TINY, Victim, shared_classes
-from double_agent.inputs.photos import Sample, read_photos
+from double_agent.inputs.photos import Sample, doubt_labels, read_photos
 from double_agent.pair.fool import figures
 from double_agent.pair.fool.attack import Attack
 from double_agent.pair.fool.models import Pair
@@ -41,17 +42,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("photos", type=Path, help="one photo, a folder of them, class folders or a split")
     add("--out", type=Path, required=True, metavar="DIR", help="the folder for the PNG files and results.csv")
-    add("--fool", default=VIT_TINY, metavar="NAME[=CHECKPOINT]", help="a timm model (default: the contest's ViT-Tiny)")
-    add("--keep", default=RESNET_18, metavar="NAME[=CHECKPOINT]", help="or none (default: the contest's ResNet-18)")
+    model: dict[str, Any] = {"action": "append", "metavar": "NAME[=CHECKPOINT]"}
+    add("--fool", **model, help="a timm model (default: the contest's ViT-Tiny)")
+    add("--keep", **model, help="another, or none (default: the contest's ResNet-18)")
     add("--effort", choices=EFFORTS, default="normal", help="default: normal")
     add("--time-limit", type=float, default=math.inf, metavar="SECONDS", help="default: inf")
     add("--device", help="such as cpu, cuda or mps (default: the best there is)")
     add("--quiet", action="store_true", help="hide the progress")
 
 
+def chosen_models(args: argparse.Namespace) -> list[str]:
+    """The fooled model, and the kept one if there is one."""
+    fooled = args.fool or [VIT_TINY]
+    kept = [spec for spec in args.keep or [RESNET_18] if spec.lower() != "none"]
+    for option, specs in (("--fool", fooled), ("--keep", kept)):
+        if len(specs) > 1:
+            raise InputError(f"{option} takes one model, not {' and '.join(specs)}; run them into a folder each")
+    return fooled + kept
+
+
 def describe(results: Sequence[Result], folder: Folder, specs: Sequence[str]) -> str:
-    norms = [result.norm for result in results if result.fooled and result.norm is not None]
-    lines = [f"fooled: {len(norms)} of {len(results)}"]
+    right = [result for result in results if result.clean_correct]
+    norms = [result.norm for result in right if result.fooled and result.norm is not None]
+    lines = [f"fooled: {len(norms)} of {len(right)}"]
+    if len(right) < len(results):
+        lines.append(f"wrong before any attack: {len(results) - len(right)}")
     if len(results) == len(norms) == 1:
         (result,) = results
         guesses = zip(specs, result.before, result.after, strict=True)
@@ -73,6 +88,8 @@ def run_attack(attack: Attack, samples: Sequence[Sample], crew: Crew, team: Team
     ledger.refuse_changed(attack.changed)
     if not attack.tasks:
         raise InputError("no photo is left to attack" if crew.clock.left() > 0 else "no photo was reached in time")
+    accepted = [any(guess.label == r.sample.label for guess in r.before) for r in attack.results.values()]
+    doubt_labels(sum(accepted), len(accepted))
     ledger.clear_drafts()
     ledger.save(team)
     saver = Saver(partial(ledger.save, team))
@@ -93,7 +110,7 @@ def run_attack(attack: Attack, samples: Sequence[Sample], crew: Crew, team: Team
 
 def run(args: argparse.Namespace) -> int:
     Settings(time_limit=args.time_limit)  # refuses a bad limit
-    specs = [args.fool] if args.keep.lower() == "none" else [args.fool, args.keep]
+    specs = chosen_models(args)
     victims = [Victim.parse(spec) for spec in specs]
     if args.out.resolve() == args.photos.resolve():
         raise InputError("the results would mix with the photos; choose another --out")

@@ -33,6 +33,10 @@ class Result(NamedTuple):
     norm: float | None = None  # infinite for a failure, and None while the search has not got that far
 
     @property
+    def clean_correct(self) -> bool:
+        return self.before[0].label == self.sample.label
+
+    @property
     def fooled(self) -> bool:
         return self.norm is not None and self.norm < math.inf
 
@@ -106,6 +110,7 @@ class Folder:
             "success": "" if result.norm is None else int(result.fooled),
             "norm": "" if result.norm is None else f"{result.norm:.6g}",
             "label_name": self.class_names[sample.label],
+            "clean_correct": int(result.clean_correct),
             "rounds": " ".join(rounds),
         }
         for role, guess in zip(ROLES, [*result.after, None], strict=False):
