@@ -13,7 +13,7 @@ from double_agent.solution import Agent, Clock, Judge, Output, pose
 
 
 @settings(max_examples=12)
-@given(st.integers(0, 10**6), st.sampled_from([2, 16, 256]), st.booleans())
+@given(st.integers(0, 10**6), st.sampled_from([2, 16, 256, 65536]), st.booleans())
 def test_an_answer_is_whole_levels_and_holds_as_such(seed, levels, keeping):
     torch.manual_seed(seed)
     fool, keep = (linear(torch.randn(3, 192), torch.zeros(3)) for _ in range(2))
@@ -21,7 +21,7 @@ def test_an_answer_is_whole_levels_and_holds_as_such(seed, levels, keeping):
     labels = fool(images).argmax(1)
     result = disagree(fool, keep if keeping else None, images, labels, levels=levels)
     steps = (images + result.perturbations) * (levels - 1)
-    assert result.success.all() and (steps - steps.round()).abs().max() < 1e-4
+    assert result.success.all() and (steps - steps.round()).abs().max() < 2e-7 * levels
     saved = steps.round() / (levels - 1)
     assert saved.min() >= 0 and saved.max() <= 1 and (fool(saved).argmax(1) != labels).all()
     assert not keeping or (keep(saved).argmax(1) == labels).all()
@@ -35,6 +35,25 @@ def test_a_change_far_below_a_level_becomes_a_few_whole_ones():
     model = linear(torch.stack([0 * slopes, slopes]), [lead + float(slopes @ image.flatten()), 0.0])
     result = disagree(model, None, image, [0], levels=256)
     assert (result.perturbations.flatten() * 255).round().tolist() == [0] * 289 + [1] * 11
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_answer_survives_rounding_down(dtype):
+    torch.manual_seed(0)
+    model = linear(torch.randn(3, 192), 9 * torch.eye(3)[0]).to(dtype)
+    images = torch.randint(40, (50, 3, 8, 8)).to(dtype) / 255
+    result = disagree(model, None, images, [0] * 50, levels=256, effort="fast")
+    sums = 255 * (images + result.perturbations)
+    assert result.success.all() and result.perturbations.any() and sums.floor().equal(sums.round())
+
+
+@pytest.mark.parametrize("levels", [4096, 65536, 2**20])
+def test_fine_levels_cost_next_to_nothing(levels):
+    torch.manual_seed(0)
+    model = linear(torch.randn(3, 48), 9 * torch.eye(3)[0])
+    images = torch.rand(50, 3, 4, 4)
+    floats, whole = (disagree(model, None, images, [0] * 50, levels=n, effort="normal") for n in (None, levels))
+    assert whole.success.all() and torch.allclose(whole.norms, floats.norms, rtol=0.01, atol=0.002)
 
 
 @pytest.mark.parametrize("levels", [1, 2.5, "256"])

@@ -43,7 +43,7 @@ def snap(problem: Problem, delta: Tensor, level: Tensor) -> Tensor:
 
     needed = delta.square().sum(1, keepdim=True)
     low = 0.5 / (delta.abs().amax(1, keepdim=True) + TINY)
-    high = WIDEST_SCALE * low
+    high = (WIDEST_SCALE * low).maximum(2 / level)  # fine levels need no more than the plain rounding
     for _ in range(BISECTIONS):
         middle = (low * high).sqrt()
         enough = rounded(middle).mul_(delta).sum(1, keepdim=True) >= needed

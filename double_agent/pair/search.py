@@ -119,7 +119,7 @@ def disagree(
         tasks = search(problem, effort, levels, batch_size, Status(quiet=not progress))
         best = stack_deltas(problem, [task.answer for task in tasks])
         if levels:
-            best = (to_levels(origins + best.view_as(images), levels) - images).flatten(1)
+            best = step_to(to_levels(origins + best.view_as(images), levels), images).flatten(1)
         with torch.no_grad():
             parts = zip((images + best.view_as(images)).split(batch_size), labels.split(batch_size), strict=True)
             success = torch.cat([holds(models, *part) for part in parts])
@@ -129,6 +129,12 @@ def disagree(
         for failures in images[~success & ~result.timed_out].split(batch_size):
             check_failures(models[0], failures)
         return result
+
+
+def step_to(ends: Tensor, images: Tensor) -> Tensor:
+    """Rounded so that images + step is never below its end, since `to_pil_image` and `byte` round down."""
+    step = ends - images
+    return torch.where(images + step < ends, step.nextafter(step + 1), step)
 
 
 def holds(models: Sequence[Model], images: Tensor, labels: Tensor) -> Tensor:
