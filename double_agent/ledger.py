@@ -10,6 +10,9 @@ from contextlib import suppress
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
 from double_agent.inputs.photos import Sample
 from double_agent.solution import InputError, Team, check_output, has_content, sha256, whole_file
 
@@ -159,6 +162,17 @@ class Ledger:
             name = next(name for name in names if name.casefold() not in self.pictures)
             self.pictures.add(name.casefold())
         return self.path.parent / name
+
+    def save_picture(self, path: Path, picture: Image.Image, mark: str) -> None:
+        """`mark` goes into the PNG, so that a later run knows it for ours."""
+        info = PngInfo()
+        info.add_text("Software", mark)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with whole_file(path) as draft:
+                picture.save(draft, "png", pnginfo=info, compress_level=1)
+        except OSError as error:  # a full disk is no fault of the device
+            raise InputError(str(error)) from error
 
     def save(self, team: Team) -> None:
         """Put our changes into the file as it is now, with other ranks' rows and the user's edits."""

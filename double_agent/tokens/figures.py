@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from double_agent.pictures import Example, example_sheet, save_figure
-from double_agent.tokens.folder import Outcome, Trial
+from double_agent.tokens.folder import MARK, Outcome, Trial
 from double_agent.tokens.results import Cell, wilson
 
 STYLES = {"race": "o-", "paper": "s--"}
@@ -92,4 +92,4 @@ def draw(cells: Sequence[Cell], gallery: Gallery, out: Path) -> None:
     if examples or all(cell.standing == cell.correct for cell in cells):  # else the breaks are an earlier run's
         figures["examples"] = example_sheet(examples)
     for name, figure in figures.items():
-        save_figure(figure, out / f"{name}.png", "double-agent tokens")
+        save_figure(figure, out / f"{name}.png", MARK)

@@ -15,12 +15,13 @@ from double_agent.files import check_marked
 from double_agent.inputs.models import Victim
 from double_agent.inputs.photos import Photos, Sample
 from double_agent.ledger import Ledger, Row, printable
-from double_agent.solution import InputError, read_pixels, whole_file
+from double_agent.solution import InputError, read_pixels
 from double_agent.tokens.attack import Series
 
 TABLE = "attacks.csv"
 SUMMARY = "summary.md"
 TITLE = "# Token attacks"
+MARK = "double-agent tokens"  # in every PNG that we write
 COMPANIONS = ("budget.png", "patch_size.png", "examples.png")
 COLUMNS = (
     *("model", "method", "patch", "budget", "tokens", "linf", "unclipped", "index", "label"),
@@ -138,12 +139,7 @@ class Folder:
             series.threat.linf
         )
         path = earlier or self.ledger.new_picture(f"{model}/{setting}-{stage}/{sample.idx}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with whole_file(path) as draft:
-                TF.to_pil_image((outcome.image * 255).round().byte()).save(draft, "png", compress_level=1)
-        except OSError as error:  # a full disk is no fault of the device
-            raise InputError(str(error)) from error
+        self.ledger.save_picture(path, TF.to_pil_image((outcome.image * 255).round().byte()), MARK)
         return path.relative_to(self.out).as_posix()
 
     def record(self, trial: Trial, budget: int, outcome: Outcome) -> None:

@@ -7,13 +7,12 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from PIL import Image, ImageChops
-from PIL.PngImagePlugin import PngInfo
 
 from double_agent.files import check_marked
 from double_agent.inputs.photos import Photos, Sample
 from double_agent.ledger import CONTENT, FORMULA_STARTS, Ledger, printable
 from double_agent.pair.fool.models import Guess
-from double_agent.solution import InputError, open_image, whole_file
+from double_agent.solution import InputError, open_image
 
 TABLE = "results.csv"
 FIGURES = ("accuracy.png", "examples.png")
@@ -93,14 +92,7 @@ class Folder:
         return False
 
     def save_picture(self, sample: Sample, picture: Image.Image) -> None:
-        info = PngInfo()
-        info.add_text("Software", MARK)
-        try:
-            self.paths[sample.idx].parent.mkdir(parents=True, exist_ok=True)
-            with whole_file(self.paths[sample.idx]) as draft:
-                picture.save(draft, "png", pnginfo=info, compress_level=1)
-        except OSError as error:  # a full disk is no fault of the device
-            raise InputError(str(error)) from error
+        self.ledger.save_picture(self.paths[sample.idx], picture, MARK)
 
     def record(self, result: Result, rounds: Sequence[str]) -> None:
         sample = result.sample
