@@ -104,7 +104,7 @@ def test_no_code_in_a_checkpoint_runs(saved, tmp_path):
         def __reduce__(self):
             return os.makedirs, (str(tmp_path / "ran"),)
 
-    with pytest.raises(InputError, match="os.makedirs, which is unsafe"):
+    with pytest.raises(InputError, match="makedirs, which is unsafe"):
         saved({"model": STATE, "hook": Payload()})
     Payload.__reduce__ = lambda _: (shutil.copy, (__file__, str(tmp_path / "ran")))
     assert saved({"model": STATE, "hook": Payload()}).classes == 3 and not (tmp_path / "ran").exists()

@@ -12,9 +12,9 @@ from PIL import Image
 
 from double_agent.cli import main
 from double_agent.inputs.models import RESNET_18, Victim
+from double_agent.study.summary import wilson
 from double_agent.tokens import attack, cli, paper, study
 from double_agent.tokens.batch import Threat
-from double_agent.tokens.results import wilson
 
 pytestmark = pytest.mark.usefixtures("weights")
 VIT = cli.DEFAULT_MODELS[1]

@@ -64,6 +64,7 @@ class Victim:
     name: str
     architecture: str
     checkpoint: str
+    source: str  # of the weights: that file, or their name on the hub
     config: dict[str, Any]
     classes: int
     options: dict[str, Any]  # for timm's create_model, from a checkpoint
@@ -88,7 +89,8 @@ class Victim:
             raise InputError(f"{spec} is no classifier: its {classes} outputs are an embedding, and no classes")
         with loading(spec):
             preprocessing = timm.data.resolve_data_config(recorded, pretrained_cfg=config)
-        return cls(spec, name, config["architecture"], checkpoint, preprocessing, classes, options)
+        source = checkpoint or config.get("hf_hub_id") or name
+        return cls(spec, name, config["architecture"], checkpoint, source, preprocessing, classes, options)
 
     def build(self) -> nn.Module:
         with loading(self.spec):
@@ -130,10 +132,10 @@ class Network:
 
     def __init__(self, victim: Victim) -> None:
         model = victim.build()
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(repr(victim.config).encode())
         for tensor in model.state_dict().values():
             digest.update(tensor.contiguous().numpy().tobytes())
-        self.digest = digest.hexdigest()
+        self.digest = digest.hexdigest()  # of the weights and the preprocessing
         self.model: Any = model.eval().requires_grad_(False)
         self.mean, self.std = (torch.tensor(victim.config[key]).view(3, 1, 1) for key in ("mean", "std"))
         try:

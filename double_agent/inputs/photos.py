@@ -142,5 +142,5 @@ def doubt_labels(right: int, labelled: int) -> None:
     if right < labelled / 2:
         say(
             f"warning: no model gets the label right on {labelled - right} of {labelled} photos, so the labels are "
-            "likely wrong. Folders with numbers for names, such as 01, count as classes; if they are albums, rename them"
+            "likely wrong. Folders named by a number, such as 01, count as classes; if they are albums, rename them"
         )

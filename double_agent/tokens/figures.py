@@ -11,8 +11,9 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from double_agent.pictures import Example, example_sheet, save_figure
+from double_agent.study.summary import wilson
 from double_agent.tokens.folder import MARK, Outcome, Trial
-from double_agent.tokens.results import Cell, wilson
+from double_agent.tokens.results import Cell
 
 STYLES = {"race": "o-", "paper": "s--"}
 SPREAD = 0.3  # of the gap between two ticks: the lines stand side by side, so that their intervals do not overlap

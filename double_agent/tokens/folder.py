@@ -11,15 +11,15 @@ from typing import NamedTuple
 import torchvision.transforms.functional as TF
 from torch import Tensor
 
-from double_agent.files import check_marked
 from double_agent.inputs.models import Victim
-from double_agent.inputs.photos import Photos, Sample
+from double_agent.inputs.photos import Sample
 from double_agent.ledger import Ledger, Row, printable
 from double_agent.solution import InputError, read_pixels
+from double_agent.study.command import Study, naming
+from double_agent.study.summary import check_summary
 from double_agent.tokens.attack import Series
 
 TABLE = "attacks.csv"
-SUMMARY = "summary.md"
 TITLE = "# Token attacks"
 MARK = "double-agent tokens"  # in every PNG that we write
 COMPANIONS = ("budget.png", "patch_size.png", "examples.png")
@@ -57,11 +57,6 @@ def setting_of(victim: Victim, series: Series, budget: int) -> dict[str, object]
     return dict(zip(("model", "method", "patch", "budget", "linf", "unclipped"), cells, strict=True))
 
 
-def naming(sample: Sample) -> dict[str, object]:
-    source = f"{sample.path.parent.name}/{sample.path.name}".lstrip("=+-@\t\r ")  # never a formula
-    return {"index": sample.idx, "source": printable(source)}
-
-
 def outcome_of(row: Row) -> Outcome | None:
     with suppress(KeyError, ValueError):
         correct, broken, changed, passes = (int(row[name]) for name in Outcome._fields[:4])
@@ -73,18 +68,15 @@ def outcome_of(row: Row) -> Outcome | None:
 class Folder:
     """It refuses, before any attack, a study that would destroy something."""
 
-    def __init__(
-        self, out: Path, victims: Sequence[Victim], all_series: Sequence[Series], photos: Photos, save_images: bool
-    ) -> None:
-        self.out = out
-        self.save_images = save_images
-        self.weights: dict[str, str] = {}  # by spec, the digest of each model that has been loaded
-        settings = [setting_of(v, s, budget) for v, s in product(victims, all_series) for budget in s.budgets]
-        self.ledger = Ledger(out / TABLE, COLUMNS, settings, photos.samples, naming)
+    def __init__(self, study: Study, all_series: Sequence[Series]) -> None:
+        self.study = study
+        self.out = out = study.args.out
+        self.save_images = study.args.save_images
+        settings = [setting_of(v, s, budget) for v, s in product(study.victims, all_series) for budget in s.budgets]
+        self.ledger = Ledger(out / TABLE, COLUMNS, settings, study.photos.samples, naming)
         if not all_series[0].fewest and any(row.get("fewest_passes") for row in self.ledger.rows.values()):
             raise InputError(f"{out / TABLE} has the fewest tokens too; add --fewest, or choose another --out")
-        if out.exists():
-            check_marked(out / SUMMARY, "a token study's summary", TITLE)
+        check_summary(out, TITLE)
         for name in COMPANIONS:
             if (out / name).exists() and not (out / TABLE).exists():
                 raise InputError(f"{out / name} is not a token study's, so it is left as it is; choose another --out")
@@ -96,11 +88,11 @@ class Folder:
         return self.save_images and not trial.series.threat.unclipped and not self.ledger.picture(row, column)
 
     def is_current(self, trial: Trial, row: Row) -> bool:
-        return row.get("weights") == self.weights[trial.victim.spec] and row["label"] == str(trial.sample.label)
+        return self.study.is_current(row, trial.victim, trial.sample)
 
     def adopt(self, trial: Trial, budget: int) -> None:
         """A row that does not name its weights has proved to hold for these."""
-        cells = {"weights": self.weights[trial.victim.spec]}
+        cells = {"weights": self.study.weights[trial.victim.spec]}
         self.ledger.put(setting_of(trial.victim, trial.series, budget), trial.sample, cells)
 
     def outcome(self, trial: Trial, budget: int) -> Outcome | None:
@@ -156,7 +148,7 @@ class Folder:
             "image": self.save_image(trial, f"budget{budget}", outcome, self.ledger.picture(row, "image")),
             "led_to": outcome.led_to,
             "course": outcome.course,
-            "weights": self.weights[victim.spec],
+            "weights": self.study.weights[victim.spec],
         }
         if row.get("fewest_passes") and not self.is_current(trial, row):
             cells |= {"fewest": "", "fewest_passes": ""}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from double_agent.inputs.models import Victim
 from double_agent.inputs.photos import Sample
+from double_agent.study.summary import percent
 from double_agent.table import table
 from double_agent.tokens import paper
 from double_agent.tokens.attack import Series
@@ -45,18 +46,6 @@ class Cell(NamedTuple):
     @property
     def clean(self) -> str:
         return percent(self.correct, len(self.rows))
-
-
-def wilson(successes: int, count: int) -> tuple[float, float]:
-    """The 95% Wilson score interval, in percent."""
-    z = 1.959964
-    centre, spread = successes + z**2 / 2, z * math.sqrt(successes * (count - successes) / count + z**2 / 4)
-    return max(0, 100 * (centre - spread) / (count + z**2)), min(100, 100 * (centre + spread) / (count + z**2))
-
-
-def percent(successes: int, count: int) -> str:
-    low, high = wilson(successes, count)
-    return f"{100 * successes / count:.1f} [{low:.1f}, {high:.1f}]"
 
 
 def collect(

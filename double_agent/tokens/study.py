@@ -1,16 +1,17 @@
 """One model's experiments over the photos. Each outcome goes into the study's folder as it comes."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from double_agent.inputs.attention import with_attention
-from double_agent.inputs.models import Network, Victim
+from double_agent.inputs.models import Victim
 from double_agent.inputs.photos import Sample
-from double_agent.solution import Clock, Crew, Engine, convolutions_in, say
+from double_agent.solution import Engine
+from double_agent.study.command import Placed, Work
 from double_agent.tokens import paper
 from double_agent.tokens.attack import Series, attack_batch, verify
 from double_agent.tokens.figures import Gallery
@@ -18,17 +19,22 @@ from double_agent.tokens.folder import Folder, Outcome, Trial, outcome_of
 
 
 class ModelStudy:
-    def __init__(self, victim: Victim, folder: Folder, gallery: Gallery, clock: Clock) -> None:
+    def __init__(self, victim: Victim, network_on: Placed, folder: Folder, gallery: Gallery) -> None:
         self.victim = victim
+        self.network_on = network_on
         self.folder = folder
         self.gallery = gallery
-        self.clock = clock
-        self.done = self.due = 0  # trials
-        network = Network(victim)
-        self.network_on = cache(network.on)
-        attentive = with_attention(network, torch.zeros(1, 3, *victim.size)).attention is not None
-        self.courses = {"paper": "", "race": "attention" if attentive else "sieve"}
-        folder.weights[victim.spec] = network.digest
+        self.clock = folder.study.clock
+        self.race_course = ""
+
+    @torch.no_grad()
+    def course(self, engine: Engine, method: str) -> str:
+        """Which form of the race this model gets."""
+        if method == "race" and not self.race_course:
+            blank = torch.zeros(1, 3, *self.victim.size, device=engine.device)
+            attention = with_attention(self.network_on(engine), blank).attention
+            self.race_course = "sieve" if attention is None else "attention"
+        return self.race_course if method == "race" else ""
 
     @torch.no_grad()
     def class_of(self, engine: Engine, image: Tensor) -> str:
@@ -46,8 +52,9 @@ class ModelStudy:
         changed = series.threat.changed(crops, result.images)
         seconds_a_pass = (time.monotonic() - started) / int(result.passes.sum())
         columns = (column.tolist() for column in (result.clean_correct, result.broken, changed, result.passes))
+        course = self.course(engine, series.method)
         for image, correct, broken, count, passes in zip(result.images, *columns, strict=True):
-            outcome = Outcome(correct, broken, count, passes, seconds_a_pass * passes, "", self.courses[series.method])
+            outcome = Outcome(correct, broken, count, passes, seconds_a_pass * passes, "", course)
             yield (
                 outcome._replace(led_to=self.class_of(engine, image), image=image.cpu().clone()) if broken else outcome
             )
@@ -65,7 +72,8 @@ class ModelStudy:
         if not verify(self.network_on(engine), crop[None], placed[None], label[None], tokens, trial.series.threat):
             return None
         self.folder.adopt(trial, budget)
-        return outcome._replace(image=image, led_to=self.class_of(engine, placed), course=self.courses[row["method"]])
+        course = self.course(engine, row["method"])
+        return outcome._replace(image=image, led_to=self.class_of(engine, placed), course=course)
 
     def fewest(
         self, engine: Engine, series: Series, crops: Tensor, labels: Tensor, best: list[Outcome], held: list[int]
@@ -86,10 +94,7 @@ class ModelStudy:
 
     def run_batch(self, series: Series, engine: Engine, samples: Sequence[Sample]) -> None:
         trials = [Trial(self.victim, series, sample) for sample in samples]
-        for sample in samples:
-            self.folder.ledger.check_unchanged(sample)
-        crops = torch.stack([self.victim.crop(sample.image()) for sample in samples]).to(engine.device)
-        labels = torch.tensor([sample.label for sample in samples], device=engine.device)
+        crops, labels = self.folder.study.batch_of(self.victim, samples, self.folder.ledger, engine)
         latest: dict[int, Outcome] = {}
         held = [0] * len(trials)
         for budget in series.budgets:
@@ -113,20 +118,9 @@ class ModelStudy:
             so_far = [latest[i] for i in rows], [held[i] for i in rows]
             for i, outcome in zip(rows, self.fewest(engine, series, crops[rows], labels[rows], *so_far), strict=True):
                 self.folder.record_fewest(trials[i], outcome)
-        self.done += len(trials)
 
-    def describe(self) -> str:
-        return f"{self.victim.name}: {self.done} of {self.due} attacks"
+    def work(self, all_series: Sequence[Series], samples: Sequence[Sample]) -> Work:
+        def due(series: Series) -> list[Sample]:
+            return [sample for sample in samples if not self.folder.is_finished(Trial(self.victim, series, sample))]
 
-    def run(
-        self, all_series: Sequence[Series], samples: Sequence[Sample], crew: Crew, meanwhile: Callable[[], None]
-    ) -> None:
-        jobs = []
-        for series in all_series:
-            due = [sample for sample in samples if not self.folder.is_finished(Trial(self.victim, series, sample))]
-            jobs += [(partial(self.run_batch, series), batch) for batch in crew.pack(due)]
-            self.due += len(due)
-        with convolutions_in("ieee"):
-            faults = crew.run(jobs, meanwhile)
-        for sample, reason in dict(faults).items():
-            say(f"warning: skipping photo {sample.idx} on {self.victim.spec}: {reason}")
+        return [(partial(self.run_batch, series), due(series)) for series in all_series]

@@ -26,7 +26,7 @@ class Pair:
     def __init__(self, victims: Sequence[Victim]) -> None:
         self.victims = victims
         networks = [Network(victim) for victim in victims]
-        if len(victims) == 2 and networks[0].digest == networks[1].digest and victims[0].config == victims[1].config:
+        if len(victims) == 2 and networks[0].digest == networks[1].digest:
             raise InputError(f"{victims[0].spec} cannot be both fooled and kept; name another --keep, or --keep none")
         self.on = cache(lambda engine: [network.on(engine) for network in networks])
         self.slopes: list[list[float]] = [[] for _ in victims]  # each model's, on the first few photos

@@ -1,0 +1,1 @@
+"""What `tokens` and `robustness` share: each measures several models on labelled photos."""
