@@ -19,6 +19,7 @@ COMMANDS = {
     "bench": ("contest.bench", "run methods side by side"),
     "fool": ("pair.fool.cli", "turn photos into PNG files that fool one model and not another"),
     "tokens": ("tokens.cli", "find how few patches break a timm model"),
+    "robustness": ("robustness.cli", "compare how small a change, in L2, breaks each of several timm models"),
     "report": ("contest.report.page", "show submissions on one HTML page"),
     "notebook": ("contest.notebook", "write the solver as a notebook to hand in"),
 }
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "double-agent",
         description="Make two image classifiers disagree.",
-        epilog="commands:\n" + "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:12}{purpose}" for name, (_, purpose) in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
