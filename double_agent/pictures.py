@@ -50,7 +50,7 @@ def amplified(delta: Tensor) -> tuple[Tensor, float]:
 
 def example_sheet(examples: Sequence[Example]) -> Figure:
     """A row for each: the original, the adversarial image, and their difference."""
-    figure = Figure(figsize=(8, 2.8 * len(examples) or 1), layout="constrained")
+    figure = Figure(figsize=(8, 3.2 * len(examples) or 1), layout="constrained")
     if not examples:
         figure.suptitle("No photo was both changed and broken.")
         return figure

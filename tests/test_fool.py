@@ -59,7 +59,7 @@ def test_one_photo_fools_the_vit_and_keeps_resnet_as_a_file(tmp_path, weights, c
     change = TF.to_tensor(Image.open(saved)) - TF.to_tensor(cat())
     assert float(row["norm"]) == pytest.approx(float(change.norm()), rel=1e-3) and 0 < change.norm() < 1
     assert "Before" in capsys.readouterr().out
-    assert {path.name for path in tmp_path.iterdir()} == {"results.csv", "images", "accuracy.png", "examples.png"}
+    assert {path.name for path in tmp_path.iterdir()} == {"results.csv", "images", "examples.png"}
 
 
 def test_a_photo_on_which_the_models_differ_is_named_and_left_out(tmp_path, weights, capsys):
@@ -190,7 +190,7 @@ def test_names_that_are_not_utf8_have_a_row_each(photos, tmp_path, small):
     assert [Image.open(tmp_path / "out" / row["image"]).size for row in rows] == [(170, 200), (180, 170)]
 
 
-@pytest.mark.parametrize("name", ["results.csv", "accuracy.png", "images/a.png"])
+@pytest.mark.parametrize("name", ["results.csv", "examples.png", "images/a.png"])
 def test_the_users_own_files_are_spared(photos, tmp_path, small, name):
     (tmp_path / "out" / "images").mkdir(parents=True)
     shutil.copy(CAT, tmp_path / "out" / name)

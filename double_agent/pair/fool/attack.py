@@ -77,7 +77,7 @@ class Attack:
             return None
         result = result._replace(after=guesses, norm=norm)
         if norm and sum(idx < sample.idx for idx in list(self.examples)) < EXAMPLES:
-            self.examples[sample.idx] = example(result, photo, picture, self.folder.class_names)
+            self.examples[sample.idx] = example(result, photo, picture, self.folder)
             for idx in sorted(self.examples)[EXAMPLES:]:
                 self.examples.pop(idx, None)
         return result

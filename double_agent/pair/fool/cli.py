@@ -13,7 +13,7 @@ from double_agent.inputs.photos import Sample, doubt_labels, read_photos
 from double_agent.pair.fool import figures
 from double_agent.pair.fool.attack import Attack
 from double_agent.pair.fool.models import Pair
-from double_agent.pair.fool.results import TABLE, Folder, Result
+from double_agent.pair.fool.results import FIGURE, TABLE, Folder, Result
 from double_agent.solution import (
     EFFORTS,
     Clock,
@@ -76,7 +76,7 @@ def describe(results: Sequence[Result], folder: Folder, specs: Sequence[str]) ->
         lines = [table(["Model", "Before", "After"], rows), f"norm: {norms[0]:.3g}", f"wrote {picture}"]
     elif norms:
         lines.append(f"median norm: {median(norms):.3g} (L2, with values in [0, 1])")
-    return "\n".join([*lines, f"wrote {folder.out / TABLE} and its figures"])
+    return "\n".join([*lines, f"wrote {folder.out / TABLE} and {FIGURE}"])
 
 
 def run_attack(attack: Attack, samples: Sequence[Sample], crew: Crew, team: Team, status: Status) -> None:
@@ -130,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
         if not args.quiet:
             say(f"attacking on {crew.engines[0]}")
         run_attack(attack, photos.samples, crew, team, Status(args.quiet))
-        figures.draw(attack.examples, folder.norms(), specs, args.out)
+        figures.draw(attack.examples, args.out)
     results = list(attack.results.values())
     missed = len(photos.samples) - len(attack.disputed) - sum(result.norm is not None for result in results)
     if missed:

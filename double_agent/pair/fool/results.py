@@ -15,7 +15,7 @@ from double_agent.pair.fool.models import Guess
 from double_agent.solution import InputError, open_image
 
 TABLE = "results.csv"
-FIGURES = ("accuracy.png", "examples.png")
+FIGURE = "examples.png"
 MARK = "double-agent fool"  # in every PNG that we write
 ROLES = ("fool", "keep")
 COLUMNS = (
@@ -58,13 +58,14 @@ class Folder:
 
     def __init__(self, out: Path, photos: Photos, specs: Sequence[str]) -> None:
         self.out = out
+        self.specs = specs
         self.class_names = photos.names
         self.setting = {f"{role}_model": spec for role, spec in zip(ROLES, [*specs, ""], strict=False)}
         self.ledger = Ledger(out / TABLE, COLUMNS, [self.setting], photos.samples, lambda s: {"source": source_cell(s)})
 
         self.paths = {sample.idx: self.path_for(sample) for sample in photos.samples}
         inputs = {sample.path.resolve() for sample in photos.samples}
-        for path in (*(out / name for name in FIGURES), *self.paths.values()):
+        for path in (out / FIGURE, *self.paths.values()):
             if path.resolve() in inputs:
                 raise InputError(f"{path} is one of the photos, so it is left as it is; choose another --out")
             if path.exists():
@@ -109,11 +110,3 @@ class Folder:
             cells[f"{role}_class"] = self.class_names[guess.label] if guess else ""
             cells[f"{role}_confidence"] = f"{guess.confidence:.4f}" if guess else ""
         self.ledger.put(self.setting, sample, cells)
-
-    def norms(self) -> list[float]:
-        """Of every row that has a verdict."""
-        norms = []
-        for row in self.ledger.rows.values():
-            with suppress(ValueError):
-                norms.append(float(row["norm"]))
-        return norms
