@@ -51,7 +51,7 @@ def test_norms_are_at_the_models_input_and_the_summary_states_the_method(tmp_pat
         (line,) = (line for line in printed.splitlines() if spec in line)
         size, photos, clean, typical, near, far = (cell.strip() for cell in line.split("|")[2:-1])
         assert (size, photos, clean, near, far) == ("160 x 160", "3", *["33.3 [6.1, 79.2]"] * 2, "0.0 [0.0, 56.1]")
-        assert float(typical) == pytest.approx(expected.max(), rel=0.05)
+        assert float(typical) == pytest.approx(float(expected.max()), rel=0.05)
     summary = (tmp_path / "out" / "summary.md").read_text()
     for fact in (rows[0]["weights"], "crop_pct: 0.95", 'effort: "fast"', "eps: [0.0001, 1000.0]", 'timm: "1.'):
         assert fact in summary
