@@ -813,15 +813,15 @@ def as_answers(problem: Problem, delta: Tensor, norms: Tensor, guarded: Tensor) 
     return [Answer(problem.view.unflatten(row, photo).clone(), norm, guard) for row, photo, norm, guard in rows]
 
 
-def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer], more: Sequence[Start] = ()) -> list[Answer]:
-    """For each row, the smaller of its answer so far and this round's. `more` has starts of your own."""
+def search_round(problem: Problem, plan: Plan, answers: Sequence[Answer]) -> list[Answer]:
+    """For each row, the smaller of its answer so far and this round's."""
     zero = torch.zeros_like(problem.low)
     norms = zero.new_tensor([answer.norm for answer in answers])
     anyone = torch.full_like(problem.labels, ANY)
     problem = replace(problem, guarded=problem.guarded.new_tensor([answer.guarded for answer in answers]))
 
     racers = rank(problem, plan, [answer.raced for answer in answers]) if plan.racers else []
-    starts = [*more, *racers]
+    starts = list(racers)
     if plan.ddn_steps:
         starts.append(Start(rescue(problem, plan.ddn_steps), anyone, norms))
     if plan.sinks:

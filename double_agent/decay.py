@@ -2,7 +2,10 @@
 
 import math
 
+from torch import Tensor
 
-def on_cosine(first: float, last: float, done: float) -> float:
+
+def on_cosine[Share: (float, Tensor)](first: float, last: float, done: Share) -> Share:
     """From `first` to `last`, slowly at both ends, as the share that is done goes from 0 to 1."""
-    return last + (first - last) * (1 + math.cos(math.pi * done)) / 2
+    wave = (math.pi * done).cos() if isinstance(done, Tensor) else math.cos(math.pi * done)
+    return last + (first - last) * (1 + wave) / 2

@@ -1,17 +1,51 @@
-"""The rounds of the search on any two models."""
+"""The rounds of the search on any two models.
+
+A round may climb outwards, which suits any ground, and then walk along the boundary, which suits smooth ground.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from double_agent.pair.orbit import best_orbit
-from double_agent.solution import DDN_RADIUS, Answer, Heat, Plan, Problem, search_round
+import torch
+from torch import Tensor
 
-FAST = Plan("fast", slack=0.01, rivals=8, racers=1, heats=(Heat(4, 0.6),))
-NORMAL = Plan("normal", slack=0.002, rivals=10, racers=4, heats=(Heat(3, 0.5), Heat(14, 0.6)), worth=10)
+from double_agent.pair.outward import Leg, on_sphere, outward
+from double_agent.solution import (
+    ANY,
+    DDN_RADIUS,
+    Answer,
+    Heat,
+    Plan,
+    Problem,
+    Start,
+    best_of,
+    indices,
+    land,
+    search_round,
+    stack_deltas,
+    wrong_logits,
+)
+
+
+class Race(NamedTuple):
+    """Climbs from several starts. After each leg the best go on."""
+
+    legs: tuple[Leg, ...]
+    radii: tuple[float, ...] = ()  # of the starts that head for one rival each, over the norm so far
+
+
+FAST = Plan("fast", slack=0.01, rivals=6, racers=1, heats=(Heat(3, 0.6),))
+NORMAL = Plan("normal", slack=0.002, rivals=8, racers=3, heats=(Heat(2, 0.4), Heat(10, 0.5)), worth=10)
 WIDE_HEATS = (Heat(3, 0.5), Heat(28, 0.6))
 WIDE = Plan("wide", slack=0.001, rivals=32, racers=4, sinks=range(4), blocks=range(12), heats=WIDE_HEATS)
-ORBITS = Plan("orbits", slack=0.001, worth=0.5)
-ROUNDS = (FAST, NORMAL, WIDE, ORBITS)
+ROUNDS = (FAST, NORMAL, WIDE)
+RACES = {
+    NORMAL: Race((Leg(75, 12, overtime=20),)),
+    WIDE: Race((Leg(12, 6, survivors=3), Leg(32, 10), Leg(110, 20, overtime=20)), radii=(1,) * 9),
+}
+SMOOTH_SHARE = 0.45  # of its last leg's steps. A row that took no more is on smooth ground
+CLIMB_SLACK = 0.02
 
 # In whole levels each round ends with a walk on them. The first two leave the landing to that walk: hence their slack.
 ROUGH = FAST._replace(slack=0.6, heats=(Heat(3, 0.6),))
@@ -21,9 +55,40 @@ LEVEL_STEPS = {ROUGH: 3, SINK: 16}
 LATER_LEVEL_STEPS = 28
 
 
+def line_up(problem: Problem, race: Race, norms: Tensor) -> list[Start]:
+    """A start from the photo itself, or one from noise towards each of the likeliest wrong classes."""
+    zero = torch.zeros_like(problem.low)
+    if not race.radii:
+        return [Start(zero, torch.full_like(problem.labels, ANY), norms)]
+    with torch.no_grad():
+        logits = problem.run(problem.fool, zero).logits
+    likeliest = wrong_logits(logits, problem.labels).argsort(dim=1, descending=True)[:, :-1]
+    generator = torch.Generator().manual_seed(0)
+    starts = []
+    for number, share in enumerate(race.radii):
+        noise = torch.randn(1, zero.shape[1], generator=generator).to(zero)  # the same for every row
+        starts.append(Start(on_sphere(problem, noise, share * norms), likeliest[:, number % likeliest.shape[1]], norms))
+    return starts
+
+
+def run_race(problem: Problem, race: Race, answers: Sequence[Answer]) -> tuple[list[Answer], Tensor]:
+    """The better of each answer and the race's winner, and the rows that are on smooth ground."""
+    norms = problem.low.new_tensor([answer.norm for answer in answers]).nan_to_num(posinf=DDN_RADIUS)
+    problem = replace(problem, guarded=problem.guarded.new_tensor([answer.guarded for answer in answers]))
+    starts = line_up(problem, race, norms)
+    for leg in race.legs:
+        climbs = [outward(problem, start, leg) for start in starts]
+        starts = best_of([climb.end for climb in climbs], leg.survivors)
+    landed = land(problem, starts[0].delta, CLIMB_SLACK)
+    answers = [old.or_better(new)._replace(guarded=new.guarded) for old, new in zip(answers, landed, strict=True)]
+    return answers, indices(climbs[0].steps <= SMOOTH_SHARE * leg.steps)
+
+
 def pair_round(problem: Problem, plan: Plan, answers: Sequence[Answer]) -> list[Answer]:
-    if plan != ORBITS:
+    if plan not in RACES:
         return search_round(problem, plan, answers)
-    radius = problem.low.new_tensor([answer.norm for answer in answers]).nan_to_num(posinf=DDN_RADIUS)
-    guarded = problem.guarded.new_tensor([answer.guarded for answer in answers])
-    return search_round(problem, plan, answers, [best_orbit(replace(problem, guarded=guarded), radius)])
+    results, smooth = run_race(problem, RACES[plan], answers)
+    if rows := smooth.tolist():
+        for row, answer in zip(rows, search_round(problem[smooth], plan, [results[row] for row in rows]), strict=True):
+            results[row] = answer
+    return results

@@ -1,0 +1,117 @@
+"""A search that never jumps: it climbs the margin on a sphere round the photo, whose radius creeps to the boundary.
+
+The logits of many models are flat and then fall off a cliff, so a jump to the linearised boundary overshoots.
+"""
+
+import math
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from double_agent.decay import on_cosine
+from double_agent.solution import ANY, TINY, OutOfTime, Problem, Start, gradient, indices, lead, pick, soft_margin
+
+FIRST_RADIUS = 0.05  # of the distance to the linearised boundary
+MOMENTUM = 0.5
+LAST_STRIDE = 0.05  # over the radius
+WARMTH = 0.15  # the wrong classes' temperature, over the margin: far from the boundary, many have a say
+LEAST_TEMPERATURE = 0.01
+GROWTH = 0.12  # the most that the radius grows in a step until the first success, where the ground is rough
+SMOOTH_GROWTH = 0.8  # and how much more where it is smooth
+FIRST_CREEP = 0.08  # the same after the first success
+LAST_CREEP = 0.01
+MOST_SHRINK = 0.25
+LEAST_ALIGNMENT = 0.3  # in a guess of the way to the boundary, since turning gains margin too
+EAGERNESS = 1.5  # the share of that way that a step takes, until the first success
+CAUTION = 0.7  # and after it
+SMOOTHNESS_POWER = 4
+OVERTIME = 20  # further steps for a row that has not succeeded yet
+
+
+class Leg(NamedTuple):
+    """One climb. Its strides shrink as its time passes, and that passes faster where the ground is smooth."""
+
+    steps: int  # on rough ground
+    smooth_steps: int
+    first_stride: float = 1  # over the radius
+    survivors: int = 1  # in a race: how many of the best go on
+    overtime: int = 0
+
+
+class Climbed(NamedTuple):
+    end: Start  # the smallest success, or else the last point. The cost is its norm, or a guess of one
+    steps: Tensor
+
+
+def look(problem: Problem, delta: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
+    """One pass. Gives the margin, in the worse of the two models, and the way up that the box leaves open."""
+    leaf = delta.detach().requires_grad_()
+    logits = problem.run(problem.fool, leaf).logits
+    margin = -lead(logits.detach(), problem.labels)
+    temperature = LEAST_TEMPERATURE + WARMTH * margin.abs()
+    to_any = temperature * soft_margin(logits / temperature[:, None], problem.labels)
+    to_rival = pick(logits, rivals) - pick(logits, problem.labels)
+    kept = problem.kept_lead(leaf)
+    gain = torch.where(kept < margin, kept, torch.where(rivals == ANY, to_any, to_rival))
+    slope = gradient(gain, leaf)
+    blocked = torch.where(slope < 0, delta <= problem.low, delta >= problem.high)
+    return margin.minimum(kept.detach()), slope.masked_fill_(blocked, 0)
+
+
+def on_sphere(problem: Problem, delta: Tensor, radius: Tensor) -> Tensor:
+    inside = (radius[:, None] * F.normalize(delta)).clamp(problem.low, problem.high)
+    return (radius[:, None] * F.normalize(inside)).clamp(problem.low, problem.high)
+
+
+def growth(way: Tensor, alignment: Tensor, done: Tensor, crossed: Tensor) -> Tensor:
+    """The share by which the radius changes. `way` is the share that would seem to reach the boundary."""
+    searching = (EAGERNESS * way + 2 * LAST_CREEP).minimum(GROWTH + SMOOTH_GROWTH * alignment**3)
+    settling = (CAUTION * way).minimum(on_cosine(FIRST_CREEP, LAST_CREEP, done))
+    return torch.where(crossed, settling, searching).clamp(min=-MOST_SHRINK)
+
+
+def outward(problem: Problem, start: Start, leg: Leg) -> Climbed:
+    """A start of zeros begins well inside the boundary. A row leaves when its time is up."""
+    spare = problem.fool.judges[-1].doubt
+    ends = start.delta.clone()
+    costs = torch.full_like(start.cost, math.inf)
+    crossed = torch.zeros_like(problem.guarded)
+    steps = torch.zeros_like(problem.labels)
+    rows = torch.arange(len(ends), device=ends.device)
+    delta = start.delta
+    velocity = torch.zeros_like(delta)
+    done = torch.zeros_like(costs)
+    with suppress(OutOfTime):
+        for step in range(leg.steps + leg.overtime):
+            margin, slope = look(problem, delta, start.rivals[rows])
+            steps[rows] += 1
+            radius = delta.norm(dim=1)
+            steepness = slope.norm(dim=1) + TINY
+            alignment = ((slope * delta).sum(1) / (steepness * radius + TINY)).relu()  # 1 where the ground is smooth
+            distance = (2 * spare - margin) / (steepness * alignment.clamp(min=LEAST_ALIGNMENT))
+
+            success = margin >= spare
+            better = torch.where(crossed[rows], success & (radius < costs[rows]), True)
+            ends[rows[better]] = delta[better]
+            costs[rows[better]] = torch.where(success, radius, radius + distance)[better]
+            crossed[rows] |= success
+
+            velocity = MOMENTUM * velocity + slope / steepness[:, None]
+            stride = on_cosine(leg.first_stride, LAST_STRIDE, done)
+            turned = F.normalize(delta) + stride[:, None] * F.normalize(velocity)
+            grown = radius * (1 + growth(distance / (radius + TINY), alignment, done, crossed[rows]))
+            first = FIRST_RADIUS * margin.abs() / steepness
+            delta = on_sphere(problem, turned, torch.where(radius > 0, grown, first))
+
+            pace = (alignment**SMOOTHNESS_POWER / leg.smooth_steps).maximum((1 - done) / max(1, leg.steps - step))
+            done = (done + pace).clamp(max=1)
+            going = indices((done < 1) | ~crossed[rows])
+            if len(going) < len(rows):
+                problem = problem[going]
+                rows, delta, velocity, done = (column[going] for column in (rows, delta, velocity, done))
+            if not len(rows):
+                break
+    return Climbed(Start(ends, start.rivals, costs), steps)
