@@ -71,7 +71,7 @@ class Ledger:
         self.pictures = {row[column].casefold() for row, column in named if self.picture(row, column)}
 
     def setting_of(self, row: Row) -> tuple[str, ...]:
-        return tuple(row[column] for column in self.setting_columns)
+        return tuple(row.get(column, "") for column in self.setting_columns)  # an older table may lack an option
 
     def lines(self) -> list[Row]:
         if not has_content(self.path):

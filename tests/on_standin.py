@@ -12,7 +12,8 @@ from helpers import CAT_LABEL, SAMPLE, cat, cats, linear, rows_of, successes, wr
 from double_agent import Contest, disagree, solution, token_attack
 from double_agent.cli import main
 from double_agent.inputs.tensors import to_levels
-from double_agent.pair import orbit
+from double_agent.pair import rounds
+from double_agent.pair.outward import Leg
 
 pytestmark = pytest.mark.usefixtures("weights")
 
@@ -152,7 +153,7 @@ def test_the_benchmarks_baselines(tmp_path, out, grader):
 
 
 def test_the_library_gives_the_cpus_results(monkeypatch):
-    monkeypatch.setattr(orbit, "RACE", ((2, 2), (1, 4)))
+    monkeypatch.setitem(rounds.RACES, rounds.WIDE, rounds.Race((Leg(2, 2), Leg(4, 4)), radii=(1, 1)))
 
     def results(device):
         torch.manual_seed(0)

@@ -51,13 +51,26 @@ def checked_images(images: Any, model: object) -> Tensor:
         return batch.clamp(0, 1).contiguous()
 
 
-def checked_labels(labels: Any, images: Tensor) -> Tensor:
+def checked_labels(labels: Any, images: Tensor, name: str = "labels") -> Tensor:
     """A copy, on the images' device."""
-    labels = as_tensor(labels, "labels")
+    labels = as_tensor(labels, name)
     if labels.numel() != len(images) or (labels.is_floating_point() and labels.frac().any()):
-        raise ValueError(f"labels must be {len(images)} integers, not {labels.dtype} {tuple(labels.shape)}")
+        raise ValueError(f"{name} must be {len(images)} integers, not {labels.dtype} {tuple(labels.shape)}")
     with torch.inference_mode(False):
         return labels.flatten().to(images.device, torch.long, copy=True)
+
+
+def checked_targets(target: Any, labels: Tensor, classes: int) -> Tensor:
+    """One class for all the images, or one for each."""
+    targets = as_tensor(target, "target")
+    targets = checked_labels(
+        targets.flatten().expand(len(labels)) if targets.numel() == 1 else targets, labels, "target"
+    )
+    if targets.min() < 0 or targets.max() >= classes:
+        raise ValueError(f"target must be from 0 to {classes - 1}")
+    if same := (targets == labels).nonzero()[:, 0].tolist():
+        raise ValueError(f"target must be a wrong class, but it is the label of image {same[0]}")
+    return targets
 
 
 def to_levels(images: Tensor, levels: int = 256) -> Tensor:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from double_agent.inputs.borrow import borrowed
 from double_agent.inputs.classifier import Classifier, check_failures
-from double_agent.inputs.tensors import checked_images, checked_labels, to_levels
-from double_agent.pair.agents import as_agent, roles
+from double_agent.inputs.tensors import checked_images, checked_labels, checked_targets, to_levels
+from double_agent.pair.agents import Forms, Pursuit, pursue
+from double_agent.pair.goal import Goal, check_confidence
 from double_agent.pair.levels import level_round
-from double_agent.pair.rounds import LEVEL_ROUNDS, ROUNDS, pair_round
+from double_agent.pair.rounds import pair_round, rounds_for
 from double_agent.solution import (
     EFFORTS,
     Clock,
@@ -25,10 +26,8 @@ from double_agent.solution import (
     Model,
     OutOfTime,
     Plan,
-    Problem,
     Status,
     Task,
-    pose,
     run_rounds,
     stack_deltas,
 )
@@ -88,6 +87,8 @@ def disagree(
     images: Any,
     labels: Any,
     *,
+    target: Any = None,
+    confidence: float | None = None,
     effort: str | None = None,
     levels: int | None = None,
     time_limit: float = math.inf,
@@ -97,9 +98,12 @@ def disagree(
     """The smallest perturbations, within [0, 1], that make `fool` wrong and leave or make `keep` right.
 
     Both models map a batch in [0, 1] to logits, on the images' device. With `keep=None` this is a plain
-    minimum-norm attack. With `levels=256`, images + perturbations are 8-bit images. `effort` is "fast", "normal"
-    or "best"; the default is "best", or "normal" with `levels`. `time_limit` is in seconds.
+    minimum-norm attack. `target` is the class that `fool` must give: one for all images, or one for each.
+    `confidence` is the least probability of that class, or else of some wrong one. With `levels=256`,
+    images + perturbations are 8-bit images. `effort` is "fast", "normal" or "best"; the default is "best",
+    or "normal" with `levels`. `time_limit` is in seconds.
     """
+    check_confidence(confidence)
     if levels is not None and not (isinstance(levels, Integral) and levels > 1):
         raise ValueError("levels must be a whole number from 2, such as 256")
     if effort is None:
@@ -113,16 +117,16 @@ def disagree(
     labels = checked_labels(labels, images)
     with borrowed(images.device, *([fool] if keep is None else [fool, keep])) as borrowed_models:
         models = [Classifier(model, images, labels) for model in borrowed_models]
-        agents = roles([as_agent(model, model.slope, images.device) for model in models])
+        goal = Goal(labels, None if target is None else checked_targets(target, labels, models[0].classes), confidence)
         origins = to_levels(images, levels) if levels else images
-        problem = pose(*agents, Pixels(origins), labels, clock)
+        problem = pursue([Forms(model, model.slope) for model in models], Pixels(origins), goal, clock)
         tasks = search(problem, effort, levels, batch_size, Status(quiet=not progress))
         best = stack_deltas(problem, [task.answer for task in tasks])
         if levels:
             best = step_to(to_levels(origins + best.view_as(images), levels), images).flatten(1)
-        with torch.no_grad():
-            parts = zip((images + best.view_as(images)).split(batch_size), labels.split(batch_size), strict=True)
-            success = torch.cat([holds(models, *part) for part in parts])
+        found = images + best.view_as(images)
+        parts = (slice(first, first + batch_size) for first in range(0, len(images), batch_size))
+        success = torch.cat([holds(models, found[rows], goal.of(rows)) for rows in parts])
         best *= success[:, None]
         result = Disagreement(best.view_as(images), best.norm(dim=1).masked_fill(~success, math.inf), success)
         result.timed_out = ~success & success.new_tensor([task.next_plan() is not None for task in tasks])
@@ -137,15 +141,15 @@ def step_to(ends: Tensor, images: Tensor) -> Tensor:
     return torch.where(images + step < ends, step.nextafter(step + 1), step)
 
 
-def holds(models: Sequence[Model], images: Tensor, labels: Tensor) -> Tensor:
+@torch.no_grad()
+def holds(models: Sequence[Model], images: Tensor, goal: Goal) -> Tensor:
     fooled, *kept = (model(images) for model in models)
-    success = fooled.argmax(1) != labels
-    return success & (kept[0].argmax(1) == labels) if kept else success
+    return goal.met(fooled) & (kept[0].argmax(1) == goal.labels) if kept else goal.met(fooled)
 
 
-def search(problem: Problem, effort: str, levels: int | None, batch_size: int, status: Status) -> list[Task]:
+def search(problem: Pursuit, effort: str, levels: int | None, batch_size: int, status: Status) -> list[Task]:
     """A task for each row, after its rounds."""
-    plans = (LEVEL_ROUNDS if levels else ROUNDS)[: EFFORTS[effort]]
+    plans = rounds_for(problem.goal.plain, bool(levels))[: EFFORTS[effort]]
     tasks = [Task(row, plans) for row in range(len(problem.ids))]
 
     def play(plan: Plan, _: Engine, batch: Sequence[Task]) -> None:

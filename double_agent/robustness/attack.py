@@ -13,9 +13,10 @@ from double_agent.inputs.classifier import check_failures, slope_of
 from double_agent.inputs.models import Network, Victim
 from double_agent.inputs.photos import Sample
 from double_agent.ledger import Ledger
-from double_agent.pair.agents import as_agent, roles
+from double_agent.pair.agents import Forms, pursue
+from double_agent.pair.goal import Goal
 from double_agent.pair.search import Pixels, search
-from double_agent.solution import EFFORTS, Engine, Status, indices, pose, stack_deltas
+from double_agent.solution import EFFORTS, Engine, Status, indices, stack_deltas
 from double_agent.study.command import Placed, Study, Work, naming
 
 TABLE = "norms.csv"
@@ -69,8 +70,8 @@ class Norms:
         delta = torch.zeros_like(crops)
         if len(right := indices(classes == labels)):
             quick = network.quick if engine.dtype == torch.bfloat16 else None
-            agent = as_agent(network, slope or network.slope, engine.device, quick, network.head())
-            problem = pose(*roles([agent]), Pixels(crops[right]), labels[right], self.study.clock)
+            forms = Forms(network, slope or network.slope, quick, network.head())
+            problem = pursue([forms], Pixels(crops[right]), Goal(labels[right]), self.study.clock)
             tasks = search(problem, self.effort, None, len(right), Status(quiet=True))
             delta[right] = stack_deltas(problem, [task.answer for task in tasks]).view(-1, *crops.shape[1:])
         return delta

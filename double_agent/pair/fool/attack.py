@@ -14,13 +14,14 @@ from PIL import Image
 from double_agent.inputs.classifier import TRIAL_IMAGES
 from double_agent.inputs.photos import UNLABELLED, Sample
 from double_agent.pair import levels
+from double_agent.pair.agents import pursue
 from double_agent.pair.fool.canvas import AsSaved, Canvas, Sheet
 from double_agent.pair.fool.figures import EXAMPLES, example
-from double_agent.pair.fool.models import Pair
+from double_agent.pair.fool.models import Pair, Wish
 from double_agent.pair.fool.results import Folder, Result, distance
-from double_agent.pair.rounds import LEVEL_ROUNDS
+from double_agent.pair.rounds import rounds_for
 from double_agent.pictures import Example
-from double_agent.solution import EFFORTS, Answer, Clock, Engine, Plan, Task, pose, say
+from double_agent.solution import EFFORTS, Answer, Clock, Engine, Plan, Task, say
 
 
 class Attack:
@@ -29,12 +30,12 @@ class Attack:
     def __init__(self, pair: Pair, folder: Folder, effort: str, clock: Clock) -> None:
         self.pair = pair
         self.folder = folder
-        self.plans = LEVEL_ROUNDS[: EFFORTS[effort]]
+        self.plans = rounds_for(plain=folder.wish == Wish(), levels=True)[: EFFORTS[effort]]
         self.clock = clock
         self.tasks: dict[int, Task] = {}
         self.results: dict[int, Result] = {}
         self.examples: dict[int, Example] = {}
-        self.disputed: list[int] = []  # unlabelled photos on which the models differ
+        self.left_out: list[int] = []  # photos that have no label to keep, or none to lose
         self.changed: list[int] = []  # since their pictures were made
         self.slowest_look = 0.0  # in seconds
 
@@ -54,9 +55,12 @@ class Attack:
         if sample.label == UNLABELLED and guesses[0].label != guesses[-1].label:
             said = zip(self.pair.victims, (self.folder.class_names[guess.label] for guess in guesses), strict=True)
             say(f"left out {sample.path}: {', '.join(f'{victim.spec} says {name}' for victim, name in said)}")
-            return self.disputed.append(sample.idx)
+            return self.left_out.append(sample.idx)
         if sample.label == UNLABELLED:
             sample = sample._replace(label=guesses[0].label)
+        if sample.label == self.folder.wish.target:
+            say(f"left out {sample.path}: the target is its right class")
+            return self.left_out.append(sample.idx)
 
         result = Result(sample, guesses, guesses)
         answer = Answer()
@@ -73,7 +77,8 @@ class Attack:
         sample = result.sample
         fooled, *kept = guesses = self.pair.guesses(picture, engine)
         norm = distance(picture, photo)
-        if fooled.label == sample.label or any(guess.label != sample.label for guess in kept) or norm == math.inf:
+        kept_right = all(guess.label == sample.label for guess in kept)
+        if not (self.folder.wish.granted(fooled, sample.label) and kept_right and norm < math.inf):
             return None
         result = result._replace(after=guesses, norm=norm)
         if norm and sum(idx < sample.idx for idx in list(self.examples)) < EXAMPLES:
@@ -94,7 +99,7 @@ class Attack:
         sheets = [self.sheet(task.photo) for task in tasks]
         canvas = Canvas(sheets, self.pair.victims, engine)
         labels = torch.tensor([task.photo.label for task in tasks], device=engine.device)
-        problem = pose(*self.pair.agents(engine), canvas, labels, self.clock)
+        problem = pursue(self.pair.forms(engine), canvas, self.folder.wish.goal(labels), self.clock)
         answers = list(map(self.answer_so_far, tasks, sheets, strict=True))
         found = levels.level_round(problem, plan, answers, canvas.cell / 255, AsSaved(canvas))
         for task, sheet, answer in zip(tasks, sheets, found, strict=True):

@@ -8,11 +8,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from double_agent.inputs.classes import find_class
 from double_agent.inputs.models import RESNET_18, VIT_TINY, Victim, shared_classes
 from double_agent.inputs.photos import Sample, doubt_labels, read_photos
 from double_agent.pair.fool import figures
 from double_agent.pair.fool.attack import Attack
-from double_agent.pair.fool.models import Pair
+from double_agent.pair.fool.models import Pair, Wish
 from double_agent.pair.fool.results import FIGURE, TABLE, Folder, Result
 from double_agent.solution import (
     EFFORTS,
@@ -38,6 +39,12 @@ EXIT_SECONDS = 3  # of the time limit, for the figures and the exit
 WRITING_LOOKS = 6  # a round's last step, and the check and the writing of its pictures, take this many first looks
 
 
+def probability(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a probability below 1, such as 0.9")
+    return float(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("photos", type=Path, help="one photo, a folder of them, class folders or a split")
@@ -45,6 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model: dict[str, Any] = {"action": "append", "metavar": "NAME[=CHECKPOINT]"}
     add("--fool", **model, help="a timm model (default: the contest's ViT-Tiny)")
     add("--keep", **model, help="another, or none (default: the contest's ResNet-18)")
+    add(
+        "--target", metavar="CLASS", help="what the fooled model must say, by number or name (default: any wrong class)"
+    )
+    add("--confidence", type=probability, metavar="P", help="the least probability of that class, such as 0.9")
     add("--effort", choices=EFFORTS, default="normal", help="default: normal")
     add("--time-limit", type=float, default=math.inf, metavar="SECONDS", help="default: inf")
     add("--device", help="such as cpu, cuda or mps (default: the best there is)")
@@ -115,7 +126,8 @@ def run(args: argparse.Namespace) -> int:
     if args.out.resolve() == args.photos.resolve():
         raise InputError("the results would mix with the photos; choose another --out")
     photos = read_photos(args.photos, shared_classes(victims), args.out)
-    folder = Folder(args.out, photos, specs)
+    target = None if args.target is None else find_class(args.target, photos.names)
+    folder = Folder(args.out, photos, specs, Wish(target, args.confidence or None))
     clock = Clock(args.started + args.time_limit - EXIT_SECONDS)
     team = Team(args.out / TABLE, clock)
     if team.size > 1:
@@ -132,7 +144,7 @@ def run(args: argparse.Namespace) -> int:
         run_attack(attack, photos.samples, crew, team, Status(args.quiet))
         figures.draw(attack.examples, args.out)
     results = list(attack.results.values())
-    missed = len(photos.samples) - len(attack.disputed) - sum(result.norm is not None for result in results)
+    missed = len(photos.samples) - len(attack.left_out) - sum(result.norm is not None for result in results)
     if missed:
         say(f"warning: {missed} of {len(photos.samples)} photos have no verdict from this run")
     show(describe(results, folder, specs))

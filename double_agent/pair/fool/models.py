@@ -7,17 +7,33 @@ from typing import NamedTuple
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from double_agent.inputs.classifier import slopes_of
 from double_agent.inputs.models import Network, Victim
-from double_agent.pair.agents import as_agent, roles
+from double_agent.pair.agents import Forms
 from double_agent.pair.fool.canvas import unpack
-from double_agent.solution import Agent, Engine, InputError, Model
+from double_agent.pair.goal import Goal
+from double_agent.solution import Engine, InputError, Model
 
 
 class Guess(NamedTuple):
     label: int
     confidence: float
+
+
+class Wish(NamedTuple):
+    """What the fooled model must say of every picture."""
+
+    target: int | None = None
+    confidence: float | None = None
+
+    def granted(self, guess: Guess, label: int) -> bool:
+        right_class = guess.label != label if self.target is None else guess.label == self.target
+        return right_class and guess.confidence >= (self.confidence or 0)
+
+    def goal(self, labels: Tensor) -> Goal:
+        return Goal(labels, None if self.target is None else torch.full_like(labels, self.target), self.confidence)
 
 
 class Pair:
@@ -45,13 +61,13 @@ class Pair:
             if (slope := float(slopes_of(network, victim.crop(image)[None].to(engine.device)))) > 0:
                 slopes.append(slope)
 
-    def agents(self, engine: Engine) -> tuple[Agent, Agent]:
+    def forms(self, engine: Engine) -> list[Forms]:
         def on_packed(model: Model, number: int) -> Model:
             return lambda inputs: model(unpack(inputs, self.victims, number))
 
-        agents = []
+        forms = []
         for number, network in enumerate(self.on(engine)):
             quick = on_packed(network.quick, number) if engine.dtype == torch.bfloat16 else None
             slope = median(self.slopes[number] or [network.slope])
-            agents.append(as_agent(on_packed(network, number), slope, engine.device, quick, network.head()))
-        return roles(agents)
+            forms.append(Forms(on_packed(network, number), slope, quick, network.head()))
+        return forms

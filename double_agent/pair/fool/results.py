@@ -11,7 +11,7 @@ from PIL import Image, ImageChops
 from double_agent.files import check_marked
 from double_agent.inputs.photos import Photos, Sample
 from double_agent.ledger import CONTENT, FORMULA_STARTS, Ledger, printable
-from double_agent.pair.fool.models import Guess
+from double_agent.pair.fool.models import Guess, Wish
 from double_agent.solution import InputError, open_image
 
 TABLE = "results.csv"
@@ -56,11 +56,14 @@ def distance(first: Image.Image, second: Image.Image) -> float:
 class Folder:
     """It refuses, before any attack, a run that would destroy something."""
 
-    def __init__(self, out: Path, photos: Photos, specs: Sequence[str]) -> None:
+    def __init__(self, out: Path, photos: Photos, specs: Sequence[str], wish: Wish) -> None:
         self.out = out
         self.specs = specs
+        self.wish = wish
         self.class_names = photos.names
         self.setting = {f"{role}_model": spec for role, spec in zip(ROLES, [*specs, ""], strict=False)}
+        self.setting["target_class"] = "" if wish.target is None else str(wish.target)
+        self.setting["least_confidence"] = str(wish.confidence or "")
         self.ledger = Ledger(out / TABLE, COLUMNS, [self.setting], photos.samples, lambda s: {"source": source_cell(s)})
 
         self.paths = {sample.idx: self.path_for(sample) for sample in photos.samples}
