@@ -16,6 +16,7 @@ from torch import Tensor
 from double_agent.solution import whole_file
 
 THUMBNAIL = 280
+LABEL_END = 26  # letters
 PEAK_QUANTILE = 0.999  # the values beyond it are shown as black or white
 
 
@@ -68,6 +69,13 @@ def example_sheet(examples: Sequence[Example]) -> Figure:
             axes.set_title(title, parse_math=False, fontsize=8)
             axes.set_axis_off()
     return figure
+
+
+def as_label(name: str) -> str:
+    """A user's name for a legend: never a formula, and cut in the middle if it is too long."""
+    name = name.encode(errors="replace").decode()
+    short = name if len(name) <= 2 * LABEL_END else f"{name[:LABEL_END]}…{name[-LABEL_END:]}"
+    return short.replace("$", r"\$")
 
 
 def as_png(figure: Figure, **options: Any) -> bytes:

@@ -64,6 +64,11 @@ def test_a_report_shows_where_each_zip_lost_its_points(zips, tmp_path):
     assert "&lt;b&gt;larger.zip" in html and "<b>larger" not in html
     camera = re.search(r'href="#photo-1".*', html)[0]
     assert [cell.startswith("B failed: 25.") for cell in re.findall("<td.*?>(.*?)</td>", camera)] == [0, 0, 1]
+    norms = re.search(r'tripod \(872\)</th><td class="b">B</td>(.*)', html)[1]
+    best, larger = re.fullmatch(
+        r'<td class="best">(.*)</td><td>(.*)</td><td class="failed">failed</td></tr>', norms
+    ).groups()
+    assert float(larger) == pytest.approx(1.5 * float(best), rel=0.01)
 
 
 def test_a_students_zip_is_checked_as_it_is_written_and_spares_other_files(out, solved):

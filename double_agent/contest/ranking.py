@@ -9,7 +9,10 @@ from double_agent.contest.grader import PLAIN, Grader, Scorecard
 from double_agent.solution import KINDS, InputError, Photo, say
 from double_agent.table import table
 
-RATIO_TEXT = "Norm ratio: a zip's successes over the smallest success of any zip on the same photos. 1 is the best."
+RATIO_TEXT = (
+    "Norm ratio: how large a zip's perturbations are, beside the smallest that any of these zips has for the same "
+    "photos. 1.00 means that its own are always the smallest, and 1.50 that they are half as large again."
+)
 
 
 class Entry(NamedTuple):

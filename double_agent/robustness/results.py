@@ -8,6 +8,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from double_agent.inputs.models import Victim
+from double_agent.pictures import as_label
 from double_agent.study.summary import percent, wilson
 from double_agent.table import table
 
@@ -55,6 +56,6 @@ def accuracy_figure(curves: Sequence[Curve], all_eps: Sequence[float]) -> Figure
     axes.set(xlabel="ε: the L2 norm allowed at the model's input, with values in [0, 1]", xlim=(0, end))
     axes.set(ylabel="robust accuracy (%), with 95% intervals", ylim=(0, 100))
     axes.spines[["top", "right"]].set_visible(False)
-    names = [curve.victim.spec.replace("$", r"\$") for curve in curves]
+    names = [as_label(curve.victim.spec) for curve in curves]
     figure.legend(lines, names, loc="outside upper center", frameon=False, fontsize=9)
     return figure

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import Tensor
 
-from double_agent.pictures import Example, example_sheet, save_figure
+from double_agent.pictures import Example, as_label, example_sheet, save_figure
 from double_agent.study.summary import wilson
 from double_agent.tokens.folder import MARK, Outcome, Trial
 from double_agent.tokens.results import Cell
@@ -33,7 +33,7 @@ def draw_panel(axes: Axes, lines: Lines, x: Callable[[Cell], int], models: Seque
         low, high = zip(*(wilson(standing, count) for _, standing, count in points), strict=True)
         colour = f"C{models.index(spec)}"
         (curve,) = axes.plot(xs, ys, STYLES[line[0].series.method], color=colour, clip_on=False, markersize=5)
-        legend[f"{spec}, {method}".replace("$", r"\$")] = curve
+        legend[f"{as_label(spec)}, {method}"] = curve
         axes.vlines(xs, low, high, color=colour, alpha=0.5, linewidth=1)
     axes.set_xticks(range(len(ticks)), ["clean", *map(str, ticks[1:])])
     return legend

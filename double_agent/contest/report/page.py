@@ -1,6 +1,7 @@
 """`double-agent report`: one self-contained page that shows a submission, or compares several."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -39,6 +40,10 @@ def points_lost(card: Scorecard) -> dict[str, tuple[float, ...]]:
     return {kind: tuple(map(sum, zip(*(lost[kind] for lost in by_photo), strict=True))) for kind in KINDS}
 
 
+def norm_of(row: Marked, kind: str) -> float:
+    return row.verdicts[kind].norm if row.verdicts[kind].success else math.inf
+
+
 def describe_attacks(row: Marked, image: Tensor, submission: Submission) -> dict[str, Any]:
     attacks = {}
     for kind, (delta, _) in zip(KINDS, read_pair(submission, row.photo), strict=True):
@@ -74,6 +79,7 @@ def describe_photos(entries: Sequence[Entry], grader: Grader) -> list[dict[str, 
                     "before": grader.opinions(image, photo.label)[PLAIN],
                     "attacks": [describe_attacks(r, image, s) for r, s in zip(rows, submissions, strict=True)],
                     "failures": [[kind.upper() for kind in KINDS if not r.verdicts[kind].success] for r in rows],
+                    "norms": {kind: [norm_of(row, kind) for row in rows] for kind in KINDS},
                     "lost": [sum(map(sum, by_kind.values())) for by_kind in lost_here],
                 }
             )
@@ -92,7 +98,8 @@ def summarise(number: int, entry: Entry, photos: Sequence[dict[str, Any]]) -> di
 
 def render(entries: Sequence[Entry], split: Path, grader: Grader) -> str:
     photos = describe_photos(entries, grader)
-    marks = {f"zip {number}": entry.card.mean_norm for number, entry in enumerate(entries, 1)}
+    cards = dict(zip(short_names(entries), (entry.card for entry in entries), strict=True))
+    norms = {kind: {name: [norm_of(row, kind) for row in card.rows] for name, card in cards.items()} for kind in KINDS}
     templates = jinja2.Environment(loader=jinja2.PackageLoader("double_agent.contest.report", ""), autoescape=True)
     return templates.get_template("report.html.jinja").render(
         split=split.resolve().name,
@@ -101,10 +108,12 @@ def render(entries: Sequence[Entry], split: Path, grader: Grader) -> str:
         ratio_text=RATIO_TEXT,
         summaries=[summarise(number, entry, photos) for number, entry in enumerate(entries)],
         photos=photos,
+        failed=math.inf,
         kinds=pictures.NAMES,
         models=MODEL_NAMES,
         class_name=class_name,
-        penalty_chart=pictures.penalty_chart(marks if len(entries) > 1 else {"this zip": entries[0].card.mean_norm}),
+        penalty_chart=pictures.penalty_chart({name: card.mean_norm for name, card in cards.items()}),
+        comparisons={kind: pictures.comparison_chart(norms[kind]) for kind in KINDS if len(entries) > 1},
     )
 
 
