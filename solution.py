@@ -1669,7 +1669,7 @@ class Run:
             task.start = task.answer._replace(delta=None)
         self.windows[photo] = window
 
-    def start(self, paths: Sequence[Path], meanwhile: Callable[[], None]) -> None:
+    def read_all(self, paths: Sequence[Path], meanwhile: Callable[[], None]) -> None:
         with ExitStack() as stack, convolutions_in("ieee"):
             job = partial(self.read, [stack.enter_context(Submission(path)) for path in paths])
             for first, reason in self.crew.run([(job, pair[:1]) for pair in self.pairs.values()], meanwhile):
@@ -1900,7 +1900,7 @@ class Summary(NamedTuple):
         return f"wrote {self.path}\ndevice: {self.device}\n{score}\nmedian norm: {typical}\ntime: {self.seconds:.1f} s"
 
 
-def attack(run: Run, starts: Sequence[Path], settings: Settings, saver: Saver, status: Status) -> None:
+def see_through(run: Run, starts: Sequence[Path], settings: Settings, saver: Saver, status: Status) -> None:
     """From the starts to the last save. The first moment at which every photo has an answer is saved at once."""
     saved_whole = False
 
@@ -1912,7 +1912,7 @@ def attack(run: Run, starts: Sequence[Path], settings: Settings, saver: Saver, s
         if run.clock.left() > saver.seconds:  # else the last save is near
             saver.now_and_then(now=first_whole)
 
-    run.start(starts, lambda: status.update(run.describe))
+    run.read_all(starts, lambda: status.update(run.describe))
     if settings.method == "ddn":
         run_ddn(run, meanwhile, **settings.ddn_recipe())
     else:
@@ -1959,7 +1959,7 @@ def solve(
             say(f"solving on {crew.engines[0]}")
         run = Run(photos[team.rank :: team.size], settings.effort or "best", models, crew)
         saver = Saver(partial(run.save, out, settings.comment(), team), zip_seconds)
-        attack(run, starts, settings, saver, Status(settings.quiet or team.rank > 0))
+        see_through(run, starts, settings, saver, Status(settings.quiet or team.rank > 0))
         tallies = team.gather(run.tally())
 
     tally = {name: [value for theirs in tallies for value in theirs[name]] for name in tallies[0]}
