@@ -54,7 +54,7 @@ class Norms:
         started = time.monotonic()
         network = placed(engine)
         crops, labels = self.study.batch_of(victim, samples, self.ledger, engine)
-        delta = self.smallest_changes(network, crops, labels, engine)
+        delta = self.smallest_changes(network, crops, labels)
         self.study.clock.spend(0)  # a search that was cut short is no result
         with torch.no_grad():
             classes = network(crops + delta).argmax(1)
@@ -64,13 +64,12 @@ class Norms:
         for sample, norm, led_to in zip(samples, norms.tolist(), classes.tolist(), strict=True):
             self.record(victim, sample, norm, led_to, seconds)
 
-    def smallest_changes(self, network: Network, crops: Tensor, labels: Tensor, engine: Engine) -> Tensor:
-        """Zeros where the model is wrong already, and where the search fails."""
+    def smallest_changes(self, network: Network, crops: Tensor, labels: Tensor) -> Tensor:
+        """Zeros where the model is wrong already, and where the search fails. It runs in fp32 on any machine."""
         classes, slope = first_look(network, crops)
         delta = torch.zeros_like(crops)
         if len(right := indices(classes == labels)):
-            quick = network.quick if engine.dtype == torch.bfloat16 else None
-            forms = Forms(network, slope or network.slope, quick, network.head())
+            forms = Forms(network, slope or network.slope, head=network.head())
             problem = pursue([forms], Pixels(crops[right]), Goal(labels[right]), self.study.clock)
             tasks = search(problem, self.effort, None, len(right), Status(quiet=True))
             delta[right] = stack_deltas(problem, [task.answer for task in tasks]).view(-1, *crops.shape[1:])
