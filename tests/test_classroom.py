@@ -87,16 +87,21 @@ def test_a_students_zip_is_checked_as_it_is_written_and_spares_other_files(out, 
         contest.write_zip(solved.path, lambda image, label: (image, image))
 
 
-def test_the_lesson_runs_and_every_step_has_a_picture(monkeypatch):
-    """With fewer of DDN's steps, and a shorter search."""
-    lesson = nbformat.read(ROOT / "docs" / "lesson.ipynb", 4)
+def pictures_in(cells):
+    return ["image/jpeg" in str(cell.get("outputs")) for cell in cells]
+
+
+def test_the_lesson_runs_and_ships_with_its_pictures(monkeypatch):
+    """With fewer of DDN's steps, a shorter search and a coarser slice."""
+    path = ROOT / "docs" / "lesson.ipynb"
+    lesson = nbformat.read(path, 4)
     nbformat.validate(lesson)
     code = [cell for cell in lesson.cells if cell.cell_type == "code"]
-    assert "DDN_STEPS = 100" in code[0].source and 'EFFORT = "normal"' in code[0].source
-    code[0].source += '\nDDN_STEPS, EFFORT = 4, "fast"'
+    shipped = pictures_in(code)
+    code[0].source += '\nDDN_STEPS, EFFORT, GRID = 4, "fast", 3'
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     NotebookClient(lesson, resources={"metadata": {"path": ROOT / "docs"}}).execute()
-    pictures = [any("image/png" in output.get("data", {}) for output in cell.outputs) for cell in code]
-    assert all(pictures[1:])
-    ranking = "".join(output.get("text", "") for output in code[-1].outputs)
-    assert re.search(r"\| 1 +\| search.zip .* 4/4", ranking) and "mine.zip" in ranking
+    assert pictures_in(code) == shipped and sum(shipped) >= 10 and path.stat().st_size < 1e6
+    printed = "".join(output.get("text", "") for cell in code for output in cell.outputs)
+    scores = dict(re.findall(r"(\w+).zip +\| ([\d.]+) +\| 4/4", printed))
+    assert float(scores["mine"]) > max(float(scores["ddn"]), float(scores["full"]) - 0.2)
