@@ -153,7 +153,7 @@ def test_the_benchmarks_baselines(tmp_path, out, grader):
 
 
 def test_the_library_gives_the_cpus_results(monkeypatch):
-    monkeypatch.setitem(rounds.RACES, rounds.WIDE, rounds.Race((Leg(2, 2), Leg(4, 4)), radii=(1, 1)))
+    monkeypatch.setitem(rounds.RACES, rounds.WIDE, [rounds.Race((Leg(2, 2, noise=1), Leg(4, 4)), rivals=2)])
 
     def results(device):
         torch.manual_seed(0)

@@ -13,6 +13,10 @@ from torch import nn
 
 from double_agent import disagree, solution
 from double_agent.pair import search as pair
+from double_agent.pair.agents import Forms, pursue
+from double_agent.pair.goal import Goal
+from double_agent.pair.outward import Leg
+from double_agent.pair.race import Race, run_race
 
 GREY = torch.full((1, 1, 2, 2), 0.5)
 
@@ -106,15 +110,9 @@ def first_landing_fails(monkeypatch):
     monkeypatch.setattr(solution, "land", lambda *given, land=solution.land: next(landings, land)(*given))
 
 
-def test_ddn_takes_over_where_the_search_does_not_land(first_landing_fails):
+def test_a_climb_takes_over_where_the_search_does_not_land(first_landing_fails):
     result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast")
-    assert result.success.all() and result.norms.item() == pytest.approx(0.1 + solution.DDN_MARGIN / 10, rel=0.05)
-
-
-def test_ddns_successes_are_kept_when_the_time_runs_out(first_landing_fails, monkeypatch):
-    monkeypatch.setattr(solution.Clock, "left", lambda clock: 50 - clock.passes)
-    result = disagree(two_classes([10, 0, 0, 0], 1), None, GREY, [0], effort="fast")
-    assert result.success.all() and result.norms.item() < 0.53
+    assert result.success.all() and result.norms.item() == pytest.approx(0.1, rel=0.03)
 
 
 def test_a_model_may_use_cudnns_flags_and_the_settings_stay_as_they_were():
@@ -179,3 +177,24 @@ def test_ddn_follows_the_published_schedule():
     norms = [float(best.norm()) for best in itertools.islice(run, 100)]
     assert len(norms) == 100 and norms[:3] == pytest.approx([0, 0.525, 0.525 * 0.95])
     assert 0.12 < norms[-1] < 0.121
+
+
+def cliff(images):
+    """A gentle slope leads to a boundary at 0.4. On the way there is a steep and narrow hill."""
+    delta = images.flatten(1)[:, 0] - 0.5
+    hill = 3 * torch.exp(-(((delta - 0.08) / 0.02) ** 2))
+    return torch.stack([torch.full_like(hill, 0.4), delta + hill], 1)
+
+
+def test_a_climb_from_inside_finds_the_cliff_that_a_jump_passes():
+    fast, normal = (disagree(cliff, None, GREY, [0], effort=effort).norms.item() for effort in ("fast", "normal"))
+    assert fast > 0.3 and normal == pytest.approx(0.08 - 0.02 * math.log(3 / 0.35) ** 0.5, rel=0.03)
+
+
+@given(st.integers(0, 10**6))
+def test_smooth_ground_ends_a_climb_early_and_at_the_nearest_point(seed):
+    normal = torch.randn(4, generator=torch.Generator().manual_seed(seed))
+    model = two_classes((10 * normal / normal.norm()).tolist(), 1)
+    problem = pursue([Forms(model, slope=10)], pair.Pixels(GREY), Goal(torch.tensor([0])), solution.Clock())
+    (answer,), smooth = run_race(problem, Race((Leg(steps=100, smooth_steps=10),)), [solution.Answer()])
+    assert smooth == [True] and problem.clock.passes < 15 and answer.norm == pytest.approx(0.1, rel=0.005)

@@ -14,7 +14,7 @@ from torch import Tensor
 from double_agent.inputs.classifier import MASKED
 from double_agent.solution import pick, wrong_logits
 
-WARMTH = 0.15  # the temperature of a target's rivals, over its margin
+WARMTH = 0.6  # the temperature of a target's rivals, over its margin
 LEAST_TEMPERATURE = 0.05  # in logits: at the smallest answer, many classes tie with the target
 
 

@@ -15,20 +15,20 @@ from double_agent.decay import on_cosine
 from double_agent.solution import ANY, TINY, OutOfTime, Problem, Start, gradient, indices, lead, pick, soft_margin
 
 FIRST_RADIUS = 0.05  # of the distance to the linearised boundary
-MOMENTUM = 0.5
-LAST_STRIDE = 0.05  # over the radius
+MOMENTUM = 0.45
+LAST_STRIDE = 0.04  # over the radius
 WARMTH = 0.15  # the wrong classes' temperature, over the margin: far from the boundary, many have a say
 LEAST_TEMPERATURE = 0.01
 GROWTH = 0.12  # the most that the radius grows in a step until the first success, where the ground is rough
 SMOOTH_GROWTH = 0.8  # and how much more where it is smooth
-FIRST_CREEP = 0.08  # the same after the first success
-LAST_CREEP = 0.01
+FIRST_CREEP = 0.06  # the same after the first success
+LAST_CREEP = 0.007
 MOST_SHRINK = 0.25
 LEAST_ALIGNMENT = 0.3  # in a guess of the way to the boundary, since turning gains margin too
 EAGERNESS = 1.5  # the share of that way that a step takes, until the first success
 CAUTION = 0.7  # and after it
 SMOOTHNESS_POWER = 4
-OVERTIME = 20  # further steps for a row that has not succeeded yet
+SPIKINESS = 3  # the power of the noise: a robust model ignores a small change, so a few values must move far
 
 
 class Leg(NamedTuple):
@@ -37,6 +37,7 @@ class Leg(NamedTuple):
     steps: int  # on rough ground
     smooth_steps: int
     first_stride: float = 1  # over the radius
+    noise: float = 0  # at first, beside the gradient. It finds the slopes that lie behind flat ground
     survivors: int = 1  # in a race: how many of the best go on
     overtime: int = 0
 
@@ -61,6 +62,11 @@ def look(problem: Problem, delta: Tensor, rivals: Tensor) -> tuple[Tensor, Tenso
     return margin.minimum(kept.detach()), slope.masked_fill_(blocked, 0)
 
 
+def noise_like(delta: Tensor, generator: torch.Generator) -> Tensor:
+    """Of norm 1. It is the same in every row and on every device, so a result does not depend on the batch."""
+    return F.normalize(torch.randn(1, delta.shape[1], generator=generator) ** SPIKINESS).to(delta)
+
+
 def on_sphere(problem: Problem, delta: Tensor, radius: Tensor) -> Tensor:
     inside = (radius[:, None] * F.normalize(delta)).clamp(problem.low, problem.high)
     return (radius[:, None] * F.normalize(inside)).clamp(problem.low, problem.high)
@@ -73,7 +79,7 @@ def growth(way: Tensor, alignment: Tensor, done: Tensor, crossed: Tensor) -> Ten
     return torch.where(crossed, settling, searching).clamp(min=-MOST_SHRINK)
 
 
-def outward(problem: Problem, start: Start, leg: Leg) -> Climbed:
+def outward(problem: Problem, start: Start, leg: Leg, generator: torch.Generator) -> Climbed:
     """A start of zeros begins well inside the boundary. A row leaves when its time is up."""
     spare = problem.fool.judges[-1].doubt
     ends = start.delta.clone()
@@ -100,6 +106,8 @@ def outward(problem: Problem, start: Start, leg: Leg) -> Climbed:
             crossed[rows] |= success
 
             velocity = MOMENTUM * velocity + slope / steepness[:, None]
+            if leg.noise:
+                velocity += on_cosine(leg.noise, 0, done)[:, None] * noise_like(delta, generator)
             stride = on_cosine(leg.first_stride, LAST_STRIDE, done)
             turned = F.normalize(delta) + stride[:, None] * F.normalize(velocity)
             grown = radius * (1 + growth(distance / (radius + TINY), alignment, done, crossed[rows]))
