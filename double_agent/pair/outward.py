@@ -15,19 +15,22 @@ from double_agent.decay import on_cosine
 from double_agent.solution import ANY, TINY, OutOfTime, Problem, Start, gradient, indices, lead, pick, soft_margin
 
 FIRST_RADIUS = 0.05  # of the distance to the linearised boundary
-MOMENTUM = 0.45
-LAST_STRIDE = 0.04  # over the radius
-WARMTH = 0.15  # the wrong classes' temperature, over the margin: far from the boundary, many have a say
+MOMENTUM = 0.5
+LAST_STRIDE = 0.04  # a stride is a share of the radius
+BOLDNESS = 1.25  # the longest stride, for each unit of footing
+FOOTING_RATE = 0.5  # the newest alignment's weight in the footing
+WARMTH = 0.15  # the wrong classes' temperature, for each unit of margin: far from the boundary, many have a say
 LEAST_TEMPERATURE = 0.01
-GROWTH = 0.12  # the most that the radius grows in a step until the first success, where the ground is rough
-SMOOTH_GROWTH = 0.8  # and how much more where it is smooth
-FIRST_CREEP = 0.06  # the same after the first success
+FIRST_GROWTH = 0.04  # the most that the radius grows in a step until the first success, on rough ground
+LAST_GROWTH = 0.15  # the same, once the time is up
+SMOOTH_GROWTH = 0.8  # and how much more on smooth ground
+FIRST_CREEP = 0.06  # the most that it grows after the first success
 LAST_CREEP = 0.007
 MOST_SHRINK = 0.25
 LEAST_ALIGNMENT = 0.3  # in a guess of the way to the boundary, since turning gains margin too
 EAGERNESS = 1.5  # the share of that way that a step takes, until the first success
 CAUTION = 0.7  # and after it
-SMOOTHNESS_POWER = 4
+SMOOTHNESS_POWER = 4  # of the alignment: only ground that is nearly flat counts as smooth
 SPIKINESS = 3  # the power of the noise: a robust model ignores a small change, so a few values must move far
 
 
@@ -74,7 +77,8 @@ def on_sphere(problem: Problem, delta: Tensor, radius: Tensor) -> Tensor:
 
 def growth(way: Tensor, alignment: Tensor, done: Tensor, crossed: Tensor) -> Tensor:
     """The share by which the radius changes. `way` is the share that would seem to reach the boundary."""
-    searching = (EAGERNESS * way + 2 * LAST_CREEP).minimum(GROWTH + SMOOTH_GROWTH * alignment**3)
+    most = on_cosine(FIRST_GROWTH, LAST_GROWTH, done) + SMOOTH_GROWTH * alignment**SMOOTHNESS_POWER
+    searching = (EAGERNESS * way + 2 * LAST_CREEP).minimum(most)
     settling = (CAUTION * way).minimum(on_cosine(FIRST_CREEP, LAST_CREEP, done))
     return torch.where(crossed, settling, searching).clamp(min=-MOST_SHRINK)
 
@@ -90,6 +94,7 @@ def outward(problem: Problem, start: Start, leg: Leg, generator: torch.Generator
     delta = start.delta
     velocity = torch.zeros_like(delta)
     done = torch.zeros_like(costs)
+    footing = torch.ones_like(costs)  # the alignment of late. Where that is low, long strides only stumble
     with suppress(OutOfTime):
         for step in range(leg.steps + leg.overtime):
             margin, slope = look(problem, delta, start.rivals[rows])
@@ -108,7 +113,8 @@ def outward(problem: Problem, start: Start, leg: Leg, generator: torch.Generator
             velocity = MOMENTUM * velocity + slope / steepness[:, None]
             if leg.noise:
                 velocity += on_cosine(leg.noise, 0, done)[:, None] * noise_like(delta, generator)
-            stride = on_cosine(leg.first_stride, LAST_STRIDE, done)
+            footing = footing.lerp(alignment, FOOTING_RATE)
+            stride = on_cosine(leg.first_stride, LAST_STRIDE, done).minimum(LAST_STRIDE + BOLDNESS * footing)
             turned = F.normalize(delta) + stride[:, None] * F.normalize(velocity)
             grown = radius * (1 + growth(distance / (radius + TINY), alignment, done, crossed[rows]))
             first = FIRST_RADIUS * margin.abs() / steepness
@@ -119,7 +125,7 @@ def outward(problem: Problem, start: Start, leg: Leg, generator: torch.Generator
             going = indices((done < 1) | ~crossed[rows])
             if len(going) < len(rows):
                 problem = problem[going]
-                rows, delta, velocity, done = (column[going] for column in (rows, delta, velocity, done))
+                rows, delta, velocity, done, footing = (part[going] for part in (rows, delta, velocity, done, footing))
             if not len(rows):
                 break
     return Climbed(Start(ends, start.rivals, costs), steps)

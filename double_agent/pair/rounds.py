@@ -44,7 +44,7 @@ def again(steps: int, smooth_steps: int) -> Race:
 
 RACES = {
     RESCUE: (afresh(16, 8, overtime=84),),
-    NORMAL: (afresh(52, 12), again(30, 12)),
+    NORMAL: (afresh(48, 12), again(26, 12)),
     WIDE: (Race(NOISY_LEGS, rivals=9), afresh(80, 25), again(70, 25)),
     REACH: (afresh(16, 8, overtime=40),),
     AIM: (again(76, 40),),
