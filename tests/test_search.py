@@ -115,6 +115,11 @@ def test_a_climb_takes_over_where_the_search_does_not_land(first_landing_fails):
     assert result.success.all() and result.norms.item() == pytest.approx(0.1, rel=0.03)
 
 
+def test_a_climbs_successes_are_kept_when_the_time_runs_out(monkeypatch):
+    monkeypatch.setattr(solution.Clock, "left", lambda clock: 20 - clock.passes)
+    assert disagree(cliff, None, GREY, [0]).norms.item() < 0.1
+
+
 def test_a_model_may_use_cudnns_flags_and_the_settings_stay_as_they_were():
     model = two_classes([10, 0, 0, 0], 1)
 

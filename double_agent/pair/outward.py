@@ -16,7 +16,8 @@ from double_agent.solution import ANY, TINY, OutOfTime, Problem, Start, gradient
 
 FIRST_RADIUS = 0.05  # of the distance to the linearised boundary
 MOMENTUM = 0.5
-LAST_STRIDE = 0.04  # a stride is a share of the radius
+FIRST_STRIDE = 1.0  # a stride is a share of the radius
+LAST_STRIDE = 0.04
 BOLDNESS = 1.25  # the longest stride, for each unit of footing
 FOOTING_RATE = 0.5  # the newest alignment's weight in the footing
 WARMTH = 0.15  # the wrong classes' temperature, for each unit of margin: far from the boundary, many have a say
@@ -39,10 +40,9 @@ class Leg(NamedTuple):
 
     steps: int  # on rough ground
     smooth_steps: int
-    first_stride: float = 1  # over the radius
     noise: float = 0  # at first, beside the gradient. It finds the slopes that lie behind flat ground
     survivors: int = 1  # in a race: how many of the best go on
-    overtime: int = 0
+    overtime: int = 0  # further steps for a row that has had no success
 
 
 class Climbed(NamedTuple):
@@ -50,8 +50,20 @@ class Climbed(NamedTuple):
     steps: Tensor
 
 
-def look(problem: Problem, delta: Tensor, rivals: Tensor) -> tuple[Tensor, Tensor]:
-    """One pass. Gives the margin, in the worse of the two models, and the way up that the box leaves open."""
+class Ground(NamedTuple):
+    """What one pass shows of the place where each row stands."""
+
+    margin: Tensor  # in the worse of the two models
+    uphill: Tensor  # of norm 1, with no part that the box blocks
+    alignment: Tensor  # the cosine between that and delta. It is near 1 where the ground is smooth
+    steepness: Tensor
+
+    def distance(self, aim: float) -> Tensor:
+        """How much further out this margin seems to lie."""
+        return (aim - self.margin) / (self.steepness * self.alignment.clamp(min=LEAST_ALIGNMENT))
+
+
+def look(problem: Problem, delta: Tensor, rivals: Tensor) -> Ground:
     leaf = delta.detach().requires_grad_()
     logits = problem.run(problem.fool, leaf).logits
     margin = -lead(logits.detach(), problem.labels)
@@ -62,7 +74,10 @@ def look(problem: Problem, delta: Tensor, rivals: Tensor) -> tuple[Tensor, Tenso
     gain = torch.where(kept < margin, kept, torch.where(rivals == ANY, to_any, to_rival))
     slope = gradient(gain, leaf)
     blocked = torch.where(slope < 0, delta <= problem.low, delta >= problem.high)
-    return margin.minimum(kept.detach()), slope.masked_fill_(blocked, 0)
+    steepness = slope.masked_fill_(blocked, 0).norm(dim=1) + TINY
+    uphill = slope / steepness[:, None]
+    alignment = (uphill * delta).sum(1) / (delta.norm(dim=1) + TINY)
+    return Ground(margin.minimum(kept.detach()), uphill, alignment.relu(), steepness)
 
 
 def noise_like(delta: Tensor, generator: torch.Generator) -> Tensor:
@@ -75,12 +90,15 @@ def on_sphere(problem: Problem, delta: Tensor, radius: Tensor) -> Tensor:
     return (radius[:, None] * F.normalize(inside)).clamp(problem.low, problem.high)
 
 
-def growth(way: Tensor, alignment: Tensor, done: Tensor, crossed: Tensor) -> Tensor:
-    """The share by which the radius changes. `way` is the share that would seem to reach the boundary."""
-    most = on_cosine(FIRST_GROWTH, LAST_GROWTH, done) + SMOOTH_GROWTH * alignment**SMOOTHNESS_POWER
+def next_radius(radius: Tensor, ground: Ground, aim: float, done: Tensor, crossed: Tensor) -> Tensor:
+    """Towards where the boundary seems to be, but by no more than the ground and the time allow."""
+    way = ground.distance(aim) / (radius + TINY)
+    most = on_cosine(FIRST_GROWTH, LAST_GROWTH, done) + SMOOTH_GROWTH * ground.alignment**SMOOTHNESS_POWER
     searching = (EAGERNESS * way + 2 * LAST_CREEP).minimum(most)
     settling = (CAUTION * way).minimum(on_cosine(FIRST_CREEP, LAST_CREEP, done))
-    return torch.where(crossed, settling, searching).clamp(min=-MOST_SHRINK)
+    growth = torch.where(crossed, settling, searching).clamp(min=-MOST_SHRINK)
+    first = FIRST_RADIUS * ground.margin.abs() / ground.steepness
+    return torch.where(radius > 0, (1 + growth) * radius, first)
 
 
 def outward(problem: Problem, start: Start, leg: Leg, generator: torch.Generator) -> Climbed:
@@ -97,30 +115,29 @@ def outward(problem: Problem, start: Start, leg: Leg, generator: torch.Generator
     footing = torch.ones_like(costs)  # the alignment of late. Where that is low, long strides only stumble
     with suppress(OutOfTime):
         for step in range(leg.steps + leg.overtime):
-            margin, slope = look(problem, delta, start.rivals[rows])
+            ground = look(problem, delta, start.rivals[rows])
             steps[rows] += 1
-            radius = delta.norm(dim=1)
-            steepness = slope.norm(dim=1) + TINY
-            alignment = ((slope * delta).sum(1) / (steepness * radius + TINY)).relu()  # 1 where the ground is smooth
-            distance = (2 * spare - margin) / (steepness * alignment.clamp(min=LEAST_ALIGNMENT))
 
-            success = margin >= spare
-            better = torch.where(crossed[rows], success & (radius < costs[rows]), True)
+            # Remember the smallest success, or until there is one, the latest point.
+            radius = delta.norm(dim=1)
+            success = ground.margin >= spare
+            better = ~crossed[rows] | (success & (radius < costs[rows]))
             ends[rows[better]] = delta[better]
-            costs[rows[better]] = torch.where(success, radius, radius + distance)[better]
+            costs[rows[better]] = torch.where(success, radius, radius + ground.distance(2 * spare))[better]
             crossed[rows] |= success
 
-            velocity = MOMENTUM * velocity + slope / steepness[:, None]
+            # Turn uphill, and move onto the next sphere.
+            velocity = MOMENTUM * velocity + ground.uphill
             if leg.noise:
                 velocity += on_cosine(leg.noise, 0, done)[:, None] * noise_like(delta, generator)
-            footing = footing.lerp(alignment, FOOTING_RATE)
-            stride = on_cosine(leg.first_stride, LAST_STRIDE, done).minimum(LAST_STRIDE + BOLDNESS * footing)
+            footing = footing.lerp(ground.alignment, FOOTING_RATE)
+            stride = on_cosine(FIRST_STRIDE, LAST_STRIDE, done).minimum(LAST_STRIDE + BOLDNESS * footing)
             turned = F.normalize(delta) + stride[:, None] * F.normalize(velocity)
-            grown = radius * (1 + growth(distance / (radius + TINY), alignment, done, crossed[rows]))
-            first = FIRST_RADIUS * margin.abs() / steepness
-            delta = on_sphere(problem, turned, torch.where(radius > 0, grown, first))
+            delta = on_sphere(problem, turned, next_radius(radius, ground, 2 * spare, done, crossed[rows]))
 
-            pace = (alignment**SMOOTHNESS_POWER / leg.smooth_steps).maximum((1 - done) / max(1, leg.steps - step))
+            # Let each row's time pass.
+            rough_pace = (1 - done) / max(1, leg.steps - step)
+            pace = rough_pace.maximum(ground.alignment**SMOOTHNESS_POWER / leg.smooth_steps)
             done = (done + pace).clamp(max=1)
             going = indices((done < 1) | ~crossed[rows])
             if len(going) < len(rows):

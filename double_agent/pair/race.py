@@ -11,8 +11,8 @@ from torch import Tensor
 from double_agent.pair.outward import Leg, noise_like, on_sphere, outward
 from double_agent.solution import ANY, DDN_RADIUS, Answer, Problem, Start, best_of, land, stack_deltas, wrong_logits
 
-NOISE_RADIUS = 1.2  # over the norm so far
-SMOOTH_LATENESS = 1.8  # over a leg's steps on smooth ground. A row that took longer is on rough ground
+NOISE_RADIUS = 1.2  # times the norm so far
+SMOOTH_LATENESS = 1.8  # times a leg's steps on smooth ground. A row that took longer is on rough ground
 SLACK = 0.02  # of a landing
 
 

@@ -4,10 +4,11 @@ A round's first race shows each row's ground. Smooth ground then gets the plan's
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from double_agent.pair.outward import Leg
 from double_agent.pair.race import Race, run_race
-from double_agent.solution import RESCUE, Answer, Heat, Plan, Problem, search_round
+from double_agent.solution import RESCUE, Answer, Heat, OutOfTime, Plan, Problem, search_round
 
 type Improve = Callable[[Problem, list[Answer]], list[Answer]]
 
@@ -61,9 +62,12 @@ def rounds_for(plain: bool, levels: bool) -> Sequence[Plan]:
 
 def on_rows(problem: Problem, answers: list[Answer], rows: list[int], improve: Improve) -> list[Answer]:
     """The answers, after `improve` has had these rows."""
-    better = improve(problem[problem.ids.new_tensor(rows)], [answers[row] for row in rows]) if rows else []
-    by_row = dict(zip(rows, better, strict=True))
-    return [by_row.get(row, answer) for row, answer in enumerate(answers)]
+    better = {}
+    with suppress(OutOfTime):  # what the round has found so far is kept
+        if rows:
+            found = improve(problem[problem.ids.new_tensor(rows)], [answers[row] for row in rows])
+            better = dict(zip(rows, found, strict=True))
+    return [better.get(row, answer) for row, answer in enumerate(answers)]
 
 
 def pair_round(problem: Problem, plan: Plan, answers: Sequence[Answer]) -> list[Answer]:
