@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -132,7 +133,7 @@ class Network:
 
     def __init__(self, victim: Victim) -> None:
         model = victim.build()
-        digest = hashlib.sha256(repr(victim.config).encode())
+        digest = hashlib.sha256(json.dumps(victim.config, sort_keys=True).encode())
         for tensor in model.state_dict().values():
             digest.update(tensor.contiguous().numpy().tobytes())
         self.digest = digest.hexdigest()  # of the weights and the preprocessing
