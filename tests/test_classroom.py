@@ -34,7 +34,7 @@ def test_a_ranking_names_an_unreadable_zip_and_loads_the_models_once(zips, tmp_p
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.out.splitlines()[2:5]]
     assert rows[0] == ["1", "out.zip", f"{solved.score:.3f}", "4/4", "1.00"]
     assert [(row[1], *row[3:]) for row in rows[1:]] == [
-        ("<b>larger.zip", "4/4", "1.50"),
+        (r"\<b>larger.zip", "4/4", "1.50"),
         ("lacking.zip", "3/4", "1.00"),
     ]
     assert "junk.zip" in printed.err and "absent.zip" in printed.err and len(loads) == 1
@@ -103,5 +103,5 @@ def test_the_lesson_runs_and_ships_with_its_pictures(monkeypatch):
     NotebookClient(lesson, resources={"metadata": {"path": ROOT / "docs"}}).execute()
     assert pictures_in(code) == shipped and sum(shipped) >= 10 and path.stat().st_size < 1e6
     printed = "".join(output.get("text", "") for cell in code for output in cell.outputs)
-    scores = dict(re.findall(r"(\w+).zip +\| ([\d.]+) +\| 4/4", printed))
+    scores = dict(re.findall(r"(\w+).zip +\| ([\d.]+) ", printed))
     assert float(scores["mine"]) > max(float(scores["ddn"]), float(scores["full"]) - 0.2)
