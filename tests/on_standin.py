@@ -110,6 +110,7 @@ def test_the_other_commands_give_the_cpus_results(tmp_path, solved, capsys):
             ["fool", one, "--out", out / "fool", "--effort", "fast"],
             ["split", SAMPLE / "images", out / "split"],
             ["tokens", one, "--out", out / "tokens", "--budget", 40, "--method", "race", "paper", "--save-images"],
+            ["robustness", one, "--out", out / "norms", "--effort", "fast", "--model", "resnet18.tv_in1k"],
         ):
             standin.reset()
             assert main([*map(str, command), "--device", device]) == 0
@@ -122,12 +123,14 @@ def test_the_other_commands_give_the_cpus_results(tmp_path, solved, capsys):
             "labels": (out / "split" / "labels.json").read_text(),
             "tokens": [(row["broken"], row["changed"]) for row in rows_of(out / "tokens" / "attacks.csv")],
             "fooled": float(fooled["norm"]),
+            "norms": [float(row["norm"]) for row in rows_of(out / "norms" / "norms.csv")],
         }
 
     cpu, gpu = results("cpu"), results("standin")
     assert cpu["tokens"] == gpu["tokens"] == [("1", "40")] * 4 and cpu["labels"] == gpu["labels"]
     assert gpu["scores"] == pytest.approx(cpu["scores"], abs=0.01) and len(cpu["scores"]) == 5
     assert gpu["fooled"] == pytest.approx(cpu["fooled"], rel=0.1) and cpu["fooled"] < 1
+    assert gpu["norms"] == pytest.approx(cpu["norms"], abs=0.005) and len(cpu["norms"]) == 1
 
 
 @pytest.mark.parametrize("command", ["evaluate", "split", "report"])

@@ -166,3 +166,10 @@ def test_two_ranks_write_one_token_study(tmp_path):
     )
     assert done.returncode == 0 and done.stdout.count("wrote") == 1
     assert [row["broken"] for row in rows_of(tmp_path / "attacks.csv")] == ["1", "1"] and "0/2" in done.stdout
+
+
+def test_two_ranks_write_one_table_of_norms(tmp_path):
+    options = "--model", "resnet18.tv_in1k", "--effort", "fast", "--out", tmp_path
+    done = torchrun("-m", "double_agent", "robustness", SAMPLE, *options)
+    assert done.returncode == 0 and done.stdout.count("wrote") == 1
+    assert [0 < float(row["norm"]) < 1 for row in rows_of(tmp_path / "norms.csv")] == [True, True]
