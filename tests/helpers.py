@@ -80,6 +80,15 @@ def successes(grader, split, path):
     return {sum(card.successes.values()) for card in grader.score(read_whole_split(split), path).values()}
 
 
+def brief(plan, steps):
+    heats = tuple(heat._replace(steps=min(heat.steps, steps)) for heat in plan.heats)
+    return plan._replace(heats=heats, sinks=plan.sinks[:1], probe_steps=3, racers=min(plan.racers, 1))
+
+
+# The real first round, and a short form of each other kind.
+BRIEF_ROUNDS = {kind: (plans[0], brief(plans[1], 3), brief(plans[2], 2)) for kind, plans in solution.ROUNDS.items()}
+
+
 def run_main(split, out, *options):
     return solution.main([str(split), str(out), "--quiet", "--time-limit", "inf", *map(str, options)])
 

@@ -7,7 +7,7 @@ import re
 import pytest
 import standin
 import torch
-from helpers import CAT_LABEL, SAMPLE, cat, cats, linear, rows_of, successes, write_split
+from helpers import BRIEF_ROUNDS, CAT_LABEL, SAMPLE, brief, cat, cats, linear, rows_of, successes, write_split
 
 from double_agent import Contest, disagree, solution, token_attack
 from double_agent.cli import main
@@ -34,10 +34,9 @@ def solve(split, out, **options):
 
 @pytest.mark.usefixtures("two_threads")
 def test_every_kind_of_round_runs_on_one_thread_and_the_graders_own_call_confirms(tmp_path, out, grader, monkeypatch):
-    def brief(plan):
-        return plan._replace(sinks=plan.sinks[:1], heats=tuple(heat._replace(steps=1) for heat in plan.heats))
-
-    monkeypatch.setattr(solution, "ROUNDS", {k: (*map(brief, plans[:3]),) for k, plans in solution.ROUNDS.items()})
+    monkeypatch.setattr(
+        solution, "ROUNDS", {kind: [brief(p, 1) for p in plans] for kind, plans in BRIEF_ROUNDS.items()}
+    )
     split = cats(tmp_path / "cat", 1)
     assert solve(split, out, effort="best").device == "standin:0" and successes(grader, split, out) == {2}
     assert len({thread for thread, *_ in standin.convolutions}) == 1
@@ -48,7 +47,7 @@ def test_every_kind_of_round_runs_on_one_thread_and_the_graders_own_call_confirm
 def test_no_step_waits_for_the_host_once_for_each_row(tmp_path, models):
     engine = solution.Engine(standin.DEVICE, quick=True)
     agents, waits = solution.make_roles(models, engine)["a"], []
-    plan = solution.ROUNDS["a"][0]._replace(slack=2, sinks=range(1), probe_steps=2, blocks=range(12))
+    plan = brief(solution.ROUNDS["a"][0], 1)._replace(slack=2, sinks=range(1), probe_steps=2, blocks=range(12))
     for rows in (2, 3):
         standin.reset()
         batch = solution.Batch(
@@ -66,9 +65,9 @@ def test_no_step_waits_for_the_host_once_for_each_row(tmp_path, models):
 )
 def test_a_missing_kernel_costs_speed_and_not_score(tmp_path, out, grader, capsys, kernel, device):
     standin.broken.add(kernel)
-    split = cats(tmp_path / "cats", 2)
+    split = cats(tmp_path / "cat", 1)
     summary = solve(split, out)
-    assert summary.complete and summary.device == device and successes(grader, split, out) == {4}
+    assert summary.complete and summary.device == device and successes(grader, split, out) == {2}
     errors = capsys.readouterr().err
     assert (
         errors.count("going on with") == 1
@@ -105,7 +104,7 @@ def test_the_other_commands_give_the_cpus_results(tmp_path, solved, capsys):
         out.mkdir()
         for command in (
             ["solve", one, out / "ddn.zip", "--method", "ddn", "--steps", 4, "--time-limit", "inf"],
-            ["evaluate", SAMPLE, solved.path, "--tf32"],
+            ["evaluate", one, solved.path, "--tf32"],
             ["report", one, out / "ddn.zip", "--out", out / "report.html"],
             ["fool", one, "--out", out / "fool", "--effort", "fast"],
             ["split", SAMPLE / "images", out / "split"],

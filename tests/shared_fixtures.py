@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import pytest
 import torch
-from helpers import SAMPLE
+from helpers import BRIEF_ROUNDS, SAMPLE
 from hypothesis import settings
 
 from double_agent import solution
@@ -43,6 +43,11 @@ def prepared(weights, monkeypatch):
     """The solver's models are loaded and rearranged once for many tests: that is half of a small run."""
     for name, kept in KEPT.items():
         monkeypatch.setattr(solution, name, kept)
+
+
+@pytest.fixture
+def brief_rounds(monkeypatch):
+    monkeypatch.setattr(solution, "ROUNDS", BRIEF_ROUNDS)
 
 
 @pytest.fixture(scope="session")

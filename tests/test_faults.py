@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("prepared")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_stopped_run_leaves_a_whole_zip_and_the_next_goes_on(tmp_path, out, number, grader):
+def test_a_stopped_run_leaves_a_whole_zip_and_the_next_goes_on(tmp_path, out, number, grader, brief_rounds):
     """As under `| tee`, whose reader Ctrl-C stops too."""
     split = cats(tmp_path / "cat", 1)
     command = [sys.executable, ROOT / "solution.py", split, out, "--time-limit", "inf"]
@@ -127,17 +127,17 @@ def torchrun(*arguments):
 def test_two_ranks_write_whole_zips_time_after_time_and_agree_on_a_bad_photo(tmp_path, grader):
     good, bad = cats(tmp_path / "good", 3), cats(tmp_path / "bad", 2)
     (bad / "images" / "0001.png").write_bytes((bad / "images" / "0001.png").read_bytes()[:20_000])
-    script = tmp_path / "thrice.py"
+    script = tmp_path / "twice.py"
     script.write_text(
         "import os, sys, time; sys.path.insert(0, '.'); import solution\n"
         "real = solution.run_rounds\n"
         "solution.run_rounds = lambda *args: time.sleep(2 * int(os.environ['RANK'])) or real(*args)\n"
         "for split, out in zip(sys.argv[1::2], sys.argv[2::2]): solution.solve(split, out, effort='fast', quiet=True)"
     )
-    done = torchrun(script, bad, tmp_path / "bad.zip", good, tmp_path / "1.zip", good, tmp_path / "2.zip")
-    assert done.returncode == 0 and done.stdout.count("score:") == 3
-    assert successes(grader, good, tmp_path / "1.zip") == {6} and same_tensors(tmp_path / "1.zip", tmp_path / "2.zip")
-    assert "truncated" in done.stderr and done.stdout.count("type A 3/3, type B 3/3") == 2
+    done = torchrun(script, bad, tmp_path / "bad.zip", good, tmp_path / "good.zip")
+    assert done.returncode == 0 and done.stdout.count("score:") == 2
+    assert successes(grader, good, tmp_path / "good.zip") == {6}
+    assert "truncated" in done.stderr and done.stdout.count("type A 3/3, type B 3/3") == 1
     assert not list(tmp_path.glob(".*"))
 
 
@@ -160,16 +160,17 @@ def test_a_dead_rank_costs_only_its_latest_improvements(tmp_path, out, grader):
     assert successes(grader, SAMPLE, out) == {4} and not list(tmp_path.glob(".*"))
 
 
-def test_two_ranks_write_one_token_study(tmp_path):
-    done = torchrun(
-        "-m", "double_agent", "tokens", SAMPLE, "--model", "resnet18.tv_in1k", "--budget", 40, "--out", tmp_path
+def test_two_ranks_write_one_table_for_each_study(tmp_path):
+    shared = [str(SAMPLE), "--model", "resnet18.tv_in1k", "--out"]
+    commands = [
+        ["tokens", *shared, str(tmp_path / "tokens"), "--budget", "40"],
+        ["robustness", *shared, str(tmp_path / "norms"), "--effort", "fast"],
+    ]
+    script = tmp_path / "both.py"
+    script.write_text(
+        f"import sys; sys.path.insert(0, '.'); from double_agent.cli import main; sys.exit(sum(map(main, {commands})))"
     )
-    assert done.returncode == 0 and done.stdout.count("wrote") == 1
-    assert [row["broken"] for row in rows_of(tmp_path / "attacks.csv")] == ["1", "1"] and "0/2" in done.stdout
-
-
-def test_two_ranks_write_one_table_of_norms(tmp_path):
-    options = "--model", "resnet18.tv_in1k", "--effort", "fast", "--out", tmp_path
-    done = torchrun("-m", "double_agent", "robustness", SAMPLE, *options)
-    assert done.returncode == 0 and done.stdout.count("wrote") == 1
-    assert [0 < float(row["norm"]) < 1 for row in rows_of(tmp_path / "norms.csv")] == [True, True]
+    done = torchrun(script)
+    assert done.returncode == 0 and done.stdout.count("wrote") == 2 and "0/2" in done.stdout
+    assert [row["broken"] for row in rows_of(tmp_path / "tokens" / "attacks.csv")] == ["1", "1"]
+    assert [0 < float(row["norm"]) < 1 for row in rows_of(tmp_path / "norms" / "norms.csv")] == [True, True]

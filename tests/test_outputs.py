@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import zipfile
+from unittest import mock
 
 import pytest
 import torch
-from helpers import SAMPLE, cats, norms_of, read_zip, run_main, same_tensors, successes, write_zip
+from helpers import BRIEF_ROUNDS, SAMPLE, cats, norms_of, read_zip, run_main, same_tensors, successes, write_zip
 
 from double_agent import solution
 from double_agent.cli import main
@@ -20,8 +21,10 @@ def fast(out, split=SAMPLE, **options):
 
 
 @pytest.fixture(scope="module")
-def better(weights, tmp_path_factory):
-    return read_zip(solution.solve(SAMPLE, tmp_path_factory.mktemp("better") / "out.zip", effort="normal").path)
+def better(solved, tmp_path_factory):
+    out = tmp_path_factory.mktemp("better") / "out.zip"
+    with mock.patch.object(solution, "ROUNDS", BRIEF_ROUNDS):
+        return read_zip(solution.solve(SAMPLE, out, effort="normal", start_from=solved.path).path)
 
 
 def test_a_finished_zip_is_judged_and_not_searched_again(solved, out, monkeypatch, capsys):
@@ -33,7 +36,9 @@ def test_a_finished_zip_is_judged_and_not_searched_again(solved, out, monkeypatc
 
 
 @pytest.mark.parametrize("maker", ["format 1", "format 2", "a Mac's folder"])
-def test_no_answer_of_another_programs_zip_gets_worse(better, out, grader, maker):
+def test_no_answer_of_another_programs_zip_gets_worse(better, out, grader, monkeypatch, maker):
+    if maker != "format 1":  # these differ from it only in how they are read
+        monkeypatch.setattr(solution, "search_round", lambda problem, plan, answers: answers)
     members = {f"submission/{name}": tensor.double() for name, tensor in better.items()}
     write_zip(out, members | {"__MACOSX/submission/._0_a.pt": b"\0\5"} if maker == "a Mac's folder" else better)
     if maker == "format 2":
@@ -139,7 +144,7 @@ def test_a_report_and_a_notebook_replace_their_own_kind(solved, tmp_path):
         assert [main([*command, str(tmp_path / command[0])]) for _ in range(2)] == [0, 0]
 
 
-def test_a_photo_is_read_once(tmp_path, out, monkeypatch):
+def test_a_photo_is_read_once(tmp_path, out, monkeypatch, brief_rounds):
     reads, read = [], solution.read_pixels
     monkeypatch.setattr(solution, "read_pixels", lambda path: reads.append(path) or read(path))
     assert solution.solve(cats(tmp_path / "cat", 1), out, effort="normal", quiet=True).complete and len(reads) == 1

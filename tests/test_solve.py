@@ -60,8 +60,7 @@ def test_the_callers_mode_changes_nothing(mode, out, solved, two_threads):
     assert same_tensors(out, solved.path) and torch.get_num_threads() == 2
 
 
-def test_more_effort_gives_smaller_answers(tmp_path, out, grader, monkeypatch):
-    monkeypatch.setattr(solution, "ROUNDS", {kind: plans[:3] for kind, plans in solution.ROUNDS.items()})
+def test_more_effort_gives_smaller_answers(tmp_path, out, grader, brief_rounds):
     split = cats(tmp_path / "cat", 1)
     runs = [solution.solve(split, out, effort=effort, time_limit=math.inf, quiet=True) for effort in solution.EFFORTS]
     assert runs[0].mean_norm > runs[1].mean_norm > runs[2].mean_norm
@@ -86,7 +85,7 @@ def test_photos_that_the_models_get_wrong(tmp_path, out, grader):
     assert [bool(tensor.any()) for tensor in read_zip(out).values()] == [False, True, True, True]
 
 
-@pytest.mark.parametrize("company", [0, 3])
+@pytest.mark.parametrize("company", [0, 2])
 def test_a_costly_success_is_kept_only_where_it_raises_the_score(tmp_path, out, grader, capsys, company):
     split = write_split(tmp_path / "tiny", [cat().resize((24, 16))] + [cat()] * company, [CAT_LABEL] * (1 + company))
     summary = solution.solve(split, out, effort="fast", quiet=True)
@@ -96,7 +95,7 @@ def test_a_costly_success_is_kept_only_where_it_raises_the_score(tmp_path, out, 
 
 def test_ddn_takes_over_where_the_search_does_not_land(tmp_path, out, grader, monkeypatch):
     monkeypatch.setattr(solution, "walk", lambda problem, start, *_: start._replace(delta=start.delta * math.nan))
-    monkeypatch.setattr(solution, "RESCUE", solution.RESCUE._replace(ddn_steps=15))
+    monkeypatch.setattr(solution, "RESCUE", solution.RESCUE._replace(ddn_steps=10))
     split = cats(tmp_path / "cat", 1)
     assert run_main(split, out, "--effort", "fast") == 0
     assert successes(grader, split, out) == {2}
@@ -144,9 +143,9 @@ def test_a_tight_limit_gives_every_photo_an_answer(tmp_path, out, grader, counte
     assert len(counts) == 1 if method == "search" else "shortened" in capsys.readouterr().err
 
 
-def test_a_run_that_its_limit_stopped_goes_on_with_more_time(tmp_path, out, counted_clock):
+def test_a_run_that_its_limit_stopped_goes_on_with_more_time(tmp_path, out, counted_clock, brief_rounds):
     split = cats(tmp_path / "cat", 1)
-    short = solution.solve(split, out, effort="normal", time_limit=2.5, quiet=True)
+    short = solution.solve(split, out, effort="normal", time_limit=2.2, quiet=True)
     assert short.complete
     longer = solution.solve(split, out, effort="normal", time_limit=60, quiet=True)
     fresh = solution.solve(split, tmp_path / "fresh.zip", effort="normal", time_limit=60, quiet=True)

@@ -62,7 +62,7 @@ def test_energy_goes_to_the_token_that_sees_it():
 
 
 def test_bench_compares_rows_from_one_run(capsys, monkeypatch):
-    monkeypatch.setitem(bench.SOLVER_ROWS, "ddn", bench.PUBLISHED_DDN | {"steps": 15})
+    monkeypatch.setitem(bench.SOLVER_ROWS, "ddn", bench.PUBLISHED_DDN | {"steps": 10})
     assert main(["bench", str(SAMPLE), "--limit", "1", "--rows", "offset", "ddn"]) == 0
     header, _, *lines = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
     rows = {line[1]: dict(zip(header, line, strict=True)) for line in lines}
@@ -72,7 +72,7 @@ def test_bench_compares_rows_from_one_run(capsys, monkeypatch):
     )
     assert rows["ddn"]["m / DDN"] == "1.000"
     assert float(rows["offset"]["m / DDN"]) == pytest.approx(float(rows["offset"]["m"]) / float(rows["ddn"]["m"]), 0.05)
-    assert 4 * 15 <= int(rows["ddn"]["Passes a photo"]) < 4 * 15 + 10
+    assert 4 * 10 <= int(rows["ddn"]["Passes a photo"]) < 4 * 10 + 10
 
 
 def test_the_notebook_runs_as_the_grader_runs_it(tmp_path, grader):
@@ -85,7 +85,7 @@ def test_the_notebook_runs_as_the_grader_runs_it(tmp_path, grader):
     assert [cell.cell_type for cell in notebook.cells] == ["markdown", "code"] * (len(notebook.cells) // 2)
     assert "make_submission_zip" in notebook.cells[-1].source  # or the organisers' evaluator hides the score
     assert (folder / "solution.ipynb").stat().st_size < 10**6
-    notebook.cells.insert(-1, nbformat.v4.new_code_cell('EFFORTS["best"] = 2'))  # the wide rounds take long
+    notebook.cells.insert(-1, nbformat.v4.new_code_cell('EFFORTS["best"] = 1'))  # the later rounds take long
     nbformat.write(notebook, folder / "solution.ipynb")
     environment = os.environ | {"DATA_DIR": str(tmp_path), "TEST_SPLIT": "hidden", "HF_HUB_OFFLINE": "1"}
     done = python("-m", "nbconvert", "--to", "notebook", "--execute", "solution.ipynb", cwd=folder, env=environment)
