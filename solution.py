@@ -4,7 +4,7 @@
 
 For each photo, type A fools ViT-Tiny and leaves ResNet-18 right; type B does the opposite.
 On two CPU cores and 100 photos, `--effort fast` matches the published DDN recipe's norm in a seventieth of
-its time, and the default is 16% smaller in 600 s (docs/benchmarks.md). It has not yet run on a GPU.
+its time. The default is 16% smaller, in 600 s there or 109 s on an H100 (docs/benchmarks.md).
 
 The first half of this file is the method, and reads without the second: the settings, the grader's
 view, the problem, the judges, the quick models, the search and DDN. The second half runs it: messages
