@@ -14,12 +14,14 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import LogLocator, NullFormatter
 from torch import Tensor
 
 from double_agent.pictures import as_label, as_png
 from double_agent.solution import axis_matrix, contest_score
 
 NAMES = {"a": "Type A: fools ViT-Tiny", "b": "Type B: fools ResNet-18"}
+ROUND_NORMS = (1, 3)  # times a power of ten: the marks on a log axis
 LEGEND_LINE = 0.2  # inches
 MARKERS = "os^Dv<>"
 COLOURS = {"a": "#c2410c", "b": "#1d4ed8"}
@@ -101,6 +103,8 @@ def comparison_chart(norms: Mapping[str, Sequence[float]]) -> str:
         (points[name],) = axes.plot(values, marker, markersize=4, fillstyle="none")
     if any(0 < norm < math.inf for row in by_photo for norm in row):
         axes.set_yscale("log")
+        axes.yaxis.set(major_locator=LogLocator(subs=ROUND_NORMS), minor_formatter=NullFormatter())
+        axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xticks=[], xlim=(-1, len(by_photo)))
     return finish(axes, points)
 
