@@ -71,6 +71,14 @@ def test_a_later_run_does_only_what_is_missing_and_no_norm_grows(tmp_path, specs
     assert sorted(row["norm"] for row in rows[3:]) == ["0", "0", "inf"]
 
 
+@pytest.mark.parametrize("cell", ["NaN", "-1", "", "#N/A"])
+def test_a_cell_that_is_no_norm_is_measured_again(tmp_path, study, cell):
+    assert study() == 0
+    earlier = rows_of(tmp_path)
+    helpers.write_rows(tmp_path / "out" / "norms.csv", [row | {"norm": cell} for row in earlier])
+    assert study() == 0 and [row["norm"] for row in rows_of(tmp_path)] == [row["norm"] for row in earlier]
+
+
 def test_a_search_that_is_cut_short_leaves_no_row(tmp_path, study, monkeypatch):
     monkeypatch.setattr(attack, "search", lambda problem, *_: setattr(problem.clock, "interrupted", True) or [FAILED])
     assert study() == 2 and not (tmp_path / "out" / "norms.csv").exists()

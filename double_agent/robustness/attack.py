@@ -37,7 +37,7 @@ class Norms:
         row = self.ledger.get({"model": victim.spec}, sample)
         enough = list(EFFORTS)[list(EFFORTS).index(least_effort) :]
         with suppress(ValueError):  # the user may have edited the row
-            if self.study.is_current(row, victim, sample) and row["effort"] in enough:
+            if self.study.is_current(row, victim, sample) and row["effort"] in enough and float(row["norm"]) >= 0:
                 return float(row["norm"])
         return None
 
