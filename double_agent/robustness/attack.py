@@ -37,8 +37,9 @@ class Norms:
         row = self.ledger.get({"model": victim.spec}, sample)
         enough = list(EFFORTS)[list(EFFORTS).index(least_effort) :]
         with suppress(ValueError):  # the user may have edited the row
-            if self.study.is_current(row, victim, sample) and row["effort"] in enough and float(row["norm"]) >= 0:
-                return float(row["norm"])
+            if self.study.is_current(row, victim, sample) and row["effort"] in enough:
+                norm = float(row["norm"])
+                return norm if norm >= 0 else None  # NaN is no norm either
         return None
 
     def of(self, victim: Victim) -> list[float]:
