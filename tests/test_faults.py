@@ -127,17 +127,17 @@ def torchrun(*arguments):
 def test_two_ranks_write_whole_zips_time_after_time_and_agree_on_a_bad_photo(tmp_path, grader):
     good, bad = cats(tmp_path / "good", 3), cats(tmp_path / "bad", 2)
     (bad / "images" / "0001.png").write_bytes((bad / "images" / "0001.png").read_bytes()[:20_000])
-    script = tmp_path / "twice.py"
+    script = tmp_path / "thrice.py"
     script.write_text(
         "import os, sys, time; sys.path.insert(0, '.'); import solution\n"
         "real = solution.run_rounds\n"
         "solution.run_rounds = lambda *args: time.sleep(2 * int(os.environ['RANK'])) or real(*args)\n"
         "for split, out in zip(sys.argv[1::2], sys.argv[2::2]): solution.solve(split, out, effort='fast', quiet=True)"
     )
-    done = torchrun(script, bad, tmp_path / "bad.zip", good, tmp_path / "good.zip")
-    assert done.returncode == 0 and done.stdout.count("score:") == 2
-    assert successes(grader, good, tmp_path / "good.zip") == {6}
-    assert "truncated" in done.stderr and done.stdout.count("type A 3/3, type B 3/3") == 1
+    done = torchrun(script, bad, tmp_path / "bad.zip", good, tmp_path / "1.zip", good, tmp_path / "2.zip")
+    assert done.returncode == 0 and done.stdout.count("score:") == 3
+    assert successes(grader, good, tmp_path / "1.zip") == {6} and same_tensors(tmp_path / "1.zip", tmp_path / "2.zip")
+    assert "truncated" in done.stderr and done.stdout.count("type A 3/3, type B 3/3") == 2
     assert not list(tmp_path.glob(".*"))
 
 
